@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server for your own fine-tunes."""

@@ -1,0 +1,121 @@
+"""A checkpoint's tensors by name, read one at a time from mapped files."""
+
+import pickle
+import zipfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from gateway.core.errors import LoadError, one_line
+from gateway.core.files import first_file, read_json
+
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Entry:
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # uint8 stands for every type that is not one of the four floats
+    read: Callable[[], Tensor]
+
+
+def name_some(names: Collection[str]) -> str:
+    shown = ", ".join(sorted(names)[:3])
+    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not path.is_file():
+            raise LoadError(f"{path} is missing. Copy or download the whole model again.") from None
+        if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+            raise LoadError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.") from None
+        if isinstance(error, pickle.UnpicklingError):
+            raise LoadError(
+                f"{path} is corrupt, or holds more than plain tensors and is not safe to open. "
+                "Copy it again, or save it as safetensors."
+            ) from None
+        raise LoadError(f"{path} is corrupt or cut short ({one_line(error)}). Copy or download it again.") from None
+
+
+def _read_safetensor(path: Path, name: str) -> Tensor:
+    # Mapped anew for each tensor: pages that have been read leave this process with their mapping.
+    with _reading(path), safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+
+def _entries(path: Path) -> dict[str, Entry]:
+    with _reading(path):
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                slices = {name: file.get_slice(name) for name in file.offset_keys()}
+                return {
+                    name: Entry(
+                        tuple(part.get_shape()),
+                        _FLOATS.get(part.get_dtype(), torch.uint8),
+                        partial(_read_safetensor, path, name),
+                    )
+                    for name, part in slices.items()
+                }
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {
+            name: Entry(tuple(t.shape), t.dtype if t.dtype in _FLOATS.values() else torch.uint8, t.detach)
+            for name, t in tensors.items()
+        }
+
+
+class Checkpoint:
+    """Remembers what has been taken, so that no tensor is dropped unseen."""
+
+    def __init__(self, folder: Path, names: tuple[str, ...]) -> None:
+        """`names` are the files that may hold the weights, or list their shards; the first that exists is read."""
+        path = first_file(folder, names)
+        if path is None:
+            raise LoadError(f"{folder} has no weights: expected one of {', '.join(names)}.")
+        files = [path]
+        if path.suffix == ".json":
+            shards = read_json(path).get("weight_map")
+            if not shards or not isinstance(shards, dict):
+                raise LoadError(f"{path} has no weight_map. Copy or download it again.")
+            files = [folder / name for name in sorted(set(map(str, shards.values())))]
+        self.folder = folder
+        self.entries = {name: entry for file in files for name, entry in _entries(file).items()}
+        self.untaken = set(self.entries)
+        if not self.entries:
+            raise LoadError(f"{path} holds no tensors. Save the model again.")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.entries
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        """With a `shape`, the tensor must have it, and be of floats."""
+        if name not in self.entries:
+            raise LoadError(f"{self.folder} lacks the tensor {name}, which its config calls for.")
+        entry = self.entries[name]
+        if shape and entry.shape != shape:
+            raise LoadError(
+                f"the tensor {name} in {self.folder} has the shape {list(entry.shape)}, but {list(shape)} is needed. "
+                "Check that the config, the weights and the base model belong together."
+            )
+        if shape and not entry.dtype.is_floating_point:
+            raise LoadError(f"the tensor {name} in {self.folder} is not float32, float16 or bfloat16. Convert it.")
+        self.untaken.discard(name)
+        return entry.read()
+
+    def main_dtype(self) -> torch.dtype:
+        """The float type that most weights are stored in."""
+        sizes = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), 0)
+        for entry in self.entries.values():
+            if entry.dtype in sizes and len(entry.shape) > 1:
+                sizes[entry.dtype] += torch.Size(entry.shape).numel()
+        return max(sizes, key=sizes.__getitem__)

@@ -1,0 +1,101 @@
+"""Runs the engine's steps on a transformers model: one sequence at a time, each with a cache of its own."""
+
+import contextlib
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gateway.backends.families import rope_border
+from gateway.core.errors import one_line
+from gateway.engine.runner import Limits, Outcome
+from gateway.engine.sequence import Chunk, Sequence
+from gateway.kernels.protocol import PAGE_SIZE
+from gateway.runtime.outcomes import sample_into, score_into
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by architecture and transformers release
+_STEP_SEQUENCES = 16
+
+
+@dataclass
+class _State:
+    length: int = 0
+    cache: Any = None
+
+
+class FallbackRunner:
+    def __init__(self, model: Any, dtype: torch.dtype, context_length: int) -> None:
+        self._model, self._dtype, self._context_length = model, dtype, context_length
+        self._has_adapters = hasattr(model, "peft_config")
+        self._base = model.get_base_model() if self._has_adapters else model
+        self._arguments = inspect.signature(self._base.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), None)
+        self._states: dict[Sequence, _State] = {}
+
+    def allocate(self, memory: int) -> Limits:
+        """The pages are only counted: they keep the sequences' own caches within `memory`."""
+        config = self._base.config.get_text_config()
+        width = getattr(config, "hidden_size", 4096)
+        if heads := getattr(config, "num_attention_heads", None):
+            width = (getattr(config, "num_key_value_heads", None) or heads) * (
+                getattr(config, "head_dim", None) or width // heads
+            )
+        page_bytes = PAGE_SIZE * 2 * getattr(config, "num_hidden_layers", 32) * width * self._dtype.itemsize
+        return Limits(
+            pages=min(memory // page_bytes, _STEP_SEQUENCES * -(-self._context_length // PAGE_SIZE)),
+            page_size=PAGE_SIZE,
+            step_tokens=512,
+            step_sequences=_STEP_SEQUENCES,
+            shares_prefixes=False,
+            rope_border=rope_border(config),
+        )
+
+    @torch.no_grad()
+    def run(self, chunks: list[Chunk]) -> list[Outcome]:
+        # Not every architecture can go on with a prefill, so a prompt runs whole, with its last chunk.
+        return [self._advance(chunk) if chunk.is_last else Outcome() for chunk in chunks]
+
+    def release(self, sequence: Sequence) -> None:
+        self._states.pop(sequence, None)
+
+    def _advance(self, chunk: Chunk) -> Outcome:
+        sequence, outcome = chunk.sequence, Outcome()
+        try:
+            logits = self._forward(sequence)
+        except Exception as error:
+            return Outcome(error=f"The model failed: {one_line(error)}")
+        score_into(outcome, sequence, sequence.unscored, lambda rows: logits[rows.start : rows.stop], self._dtype)
+        if chunk.samples:
+            sample_into([(sequence, outcome)], logits[-1:], self._dtype)
+        return outcome
+
+    def _forward(self, sequence: Sequence) -> torch.Tensor:
+        """The logits of the last position; of all, while the prompt is to be scored."""
+        state, device = self._states.setdefault(sequence, _State()), self._base.device
+        length = len(sequence.tokens)
+        offered = {
+            "use_cache": True,
+            "logits_to_keep": 0 if sequence.unscored else 1,
+            self._cache_name or "": state.cache,
+        }
+        with self._adapter(sequence.request.adapter):
+            output = self._base(
+                input_ids=torch.tensor([sequence.tokens[state.length :]], device=device),
+                **{name: value for name, value in offered.items() if name in self._arguments},
+            )
+        # A model that keeps no cache reads the whole sequence each time.
+        state.cache = getattr(output, self._cache_name or "", None)
+        state.length = 0 if state.cache is None else length
+        logits: torch.Tensor = output.logits[0]
+        return logits
+
+    def _adapter(self, digest: str | None) -> contextlib.AbstractContextManager[None]:
+        if not self._has_adapters:
+            return contextlib.nullcontext()
+        if digest is None:
+            disabled: contextlib.AbstractContextManager[None] = self._model.disable_adapter()
+            return disabled
+        if self._model.active_adapter != digest:
+            self._model.set_adapter(digest, inference_mode=True)
+        return contextlib.nullcontext()

@@ -1,0 +1,156 @@
+"""Which configs our decoder runs, and what they mean. Anything that is not listed here goes to the fallback."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from gateway.kernels.protocol import Heads
+from gateway.runtime.decoder import Architecture
+from gateway.runtime.rope import Rope
+
+Config = Any  # transformers' own class for the model type, which fills in the defaults and renames old keys
+
+
+@dataclass(frozen=True)
+class Family:
+    backend: str = "merged"
+    keys: frozenset[str] = frozenset()  # config keys that it honours beyond the common ones
+    biases: dict[str, bool | str] = field(default_factory=dict)  # by projection: always, or if this key is set
+    head_norms: bool = False
+    fused: bool = False  # stores qkv_proj and gate_up_proj whole
+
+
+_QWEN_KEYS = frozenset({"sliding_window", "use_sliding_window", "max_window_layers", "layer_types"})
+_ATTENTION_BIAS: dict[str, bool | str] = {"qkv": "attention_bias", "output": "attention_bias"}
+
+FAMILIES = {
+    "llama": Family(
+        keys=frozenset({"attention_bias", "mlp_bias"}),
+        biases=_ATTENTION_BIAS | {"gate_up": "mlp_bias", "down": "mlp_bias"},
+    ),
+    "mistral": Family(keys=frozenset({"sliding_window"})),
+    "qwen2": Family(keys=_QWEN_KEYS, biases={"qkv": True}),
+    "qwen3": Family(keys=_QWEN_KEYS | {"attention_bias"}, biases=_ATTENTION_BIAS, head_norms=True),
+    "phi3": Family(backend="phi", keys=frozenset({"sliding_window", "partial_rotary_factor"}), fused=True),
+}
+
+_COMMON_KEYS = {
+    *("model_type", "architectures", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "tie_word_embeddings"),
+    *("max_position_embeddings", "original_max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters"),
+    *("dtype", "torch_dtype", "quantization_config"),
+}
+# Keys for training, for bookkeeping and for other tools, which can't change the logits.
+_INERT_KEYS = re.compile(
+    r"_.*|.*_token_id|.*dropout|.*_pdrop|.*_version|unsloth_.*|transformers\.js_config|auto_map|initializer_range"
+    r"|use_cache|pretraining_tp|is_llama_config|model_name|name_or_path|gradient_checkpointing|return_dict"
+    r"|output_(attentions|hidden_states)|id2label|label2id|max_length|max_sequence_length|attn_implementation"
+)
+_NEUTRAL_VALUES = {"partial_rotary_factor": 1, "full_attn_mod": 1, "interpolate_factor": 1}
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+_ROPE_KEYS = {
+    *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings", "partial_rotary_factor"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "attention_factor"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+}
+
+
+def unimplemented(raw: dict[str, Any], config: Config) -> str | None:
+    """What keeps a model off our decoder, if anything. `raw` is its config.json."""
+    family = FAMILIES.get(config.model_type)
+    if family is None:
+        return f"model_type {config.model_type}"
+    for key, value in raw.items():
+        if value and key not in _COMMON_KEYS | family.keys and not _INERT_KEYS.fullmatch(key):  # noqa: SIM102
+            if value != _NEUTRAL_VALUES.get(key):
+                return f"the config key {key}"
+    if config.hidden_act not in ("silu", "swish"):
+        return f"hidden_act {config.hidden_act}"
+    rope = config.rope_parameters
+    if rope["rope_type"] not in _ROPE_TYPES:
+        return f"rope_type {rope['rope_type']}"
+    if unknown := sorted(key for key, value in rope.items() if value and key not in _ROPE_KEYS):
+        return f"the RoPE key {unknown[0]}"
+    if (rope.get("partial_rotary_factor") or 1) != 1 and "partial_rotary_factor" not in family.keys:
+        return "the config key partial_rotary_factor"
+    if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"the layer type {min(kinds)}"
+    return None
+
+
+def rope_border(config: Config) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
+def context_length(config: Config) -> int | None:
+    declared = next(filter(None, (getattr(config, key, None) for key in _CONTEXT_KEYS)), None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if declared and rope.get("rope_type") == "yarn" and rope.get("factor"):  # Qwen's users add it and change no more
+        return max(int(declared), int(rope["original_max_position_embeddings"] * rope["factor"]))
+    return int(declared) if declared else None
+
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
+
+
+def architecture(config: Config) -> Architecture:
+    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    window = getattr(config, "sliding_window", None) or 0
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return Architecture(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        mlp_size=config.intermediate_size,
+        heads=Heads(config.num_attention_heads, config.num_key_value_heads, dim),
+        eps=config.rms_norm_eps,
+        rope=_rope(config, dim),
+        windows=[window if kind == "sliding_attention" else 0 for kind in kinds],
+        context_length=context_length(config) or config.max_position_embeddings,
+    )
+
+
+def _rope(config: Config, head_dim: int) -> Rope:
+    parameters = config.rope_parameters
+    if parameters["rope_type"] == "default":
+        dim = int(head_dim * (parameters.get("partial_rotary_factor") or 1))
+        return Rope((1 / parameters["rope_theta"] ** (torch.arange(0, dim, 2) / dim)).repeat(2, 1))
+    compute, border = ROPE_INIT_FUNCTIONS[parameters["rope_type"]], rope_border(config)
+    short, scale = compute(config)
+    long = compute(config, seq_len=border + 1)[0] if border else short
+    return Rope(torch.stack([short, long]), scale, border)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One of a layer's four products, and the checkpoint's modules that it is fused from."""
+
+    inputs: int
+    modules: dict[str, int]  # the outputs of each
+    bias: bool
+
+
+def projections(config: Config, shape: Architecture, layer: int) -> dict[str, Projection]:
+    """By their names in `Layer`."""
+    family = FAMILIES[config.model_type]
+    hidden, mlp = shape.hidden_size, shape.mlp_size
+    queries, keys = shape.heads.queries * shape.heads.dim, shape.heads.keys * shape.heads.dim
+    qkv = {"qkv": queries + 2 * keys} if family.fused else {"q": queries, "k": keys, "v": keys}
+    gate_up = {"gate_up": 2 * mlp} if family.fused else {"gate": mlp, "up": mlp}
+
+    def projection(name: str, block: str, inputs: int, outputs: dict[str, int]) -> tuple[str, Projection]:
+        bias = family.biases.get(name, False)
+        modules = {f"model.layers.{layer}.{block}.{part}_proj": size for part, size in outputs.items()}
+        return name, Projection(inputs, modules, getattr(config, bias) if isinstance(bias, str) else bias)
+
+    return dict(
+        [
+            projection("qkv", "self_attn", hidden, qkv),
+            projection("output", "self_attn", queries, {"o": hidden}),
+            projection("gate_up", "mlp", hidden, gate_up),
+            projection("down", "mlp", mlp, {"down": hidden}),
+        ]
+    )

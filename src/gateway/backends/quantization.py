@@ -1,0 +1,97 @@
+"""4-bit weights, with exactly bitsandbytes' rounding: a QLoRA adapter was trained against those values."""
+
+import functools
+import logging
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gateway.backends.checkpoint import Checkpoint
+from gateway.core.errors import LoadError
+from gateway.core.specs import BaseSpec
+from gateway.kernels.protocol import BLOCK_SIZE, Quantized, Weight
+
+
+@dataclass(frozen=True)
+class FourBit:
+    kind: str  # "nf4" or "fp4"
+    double: bool  # the scales are quantized too
+    skipped: tuple[str, ...] = ()  # patterns of modules that stay as they are
+    stored: bool = False  # the checkpoint's own config says so
+
+    def __str__(self) -> str:
+        return self.kind + (" with double quantization" if self.double else "")
+
+
+@functools.cache
+def bitsandbytes() -> Any:
+    """Imports it without `kernels`, through which its CPU backend would fetch code from the Hub."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        import bitsandbytes
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
+    return bitsandbytes
+
+
+def stored_method(raw_config: dict[str, Any]) -> str | None:
+    """How the checkpoint is already quantized: "nf4", "fp4", "int8", "gptq", "awq"…"""
+    stored = raw_config.get("quantization_config")
+    if not stored:
+        return None
+    if stored.get("quant_method", "bitsandbytes") != "bitsandbytes":
+        return str(stored["quant_method"])
+    return str(stored.get("bnb_4bit_quant_type", "fp4")) if stored.get("load_in_4bit") else "int8"
+
+
+def four_bit(spec: BaseSpec, raw_config: dict[str, Any]) -> FourBit | None:
+    method = stored_method(raw_config)
+    if method is None:
+        return FourBit(spec.quantize, spec.double_quant) if spec.quantize else None
+    if spec.quantize not in (None, method):
+        raise LoadError(f"{spec.path} is already quantized as {method}, so it can't be {spec.quantize}. Drop quantize.")
+    if method not in ("nf4", "fp4"):
+        return None
+    stored = raw_config["quantization_config"]
+    skipped = tuple(stored.get("llm_int8_skip_modules") or ())
+    return FourBit(method, bool(stored.get("bnb_4bit_use_double_quant")), skipped, stored=True)
+
+
+def quantize(weight: Tensor, how: FourBit, device: torch.device) -> Weight:
+    functional = bitsandbytes().functional
+    codes, state = functional.quantize_4bit(
+        weight.to(device), blocksize=BLOCK_SIZE, compress_statistics=how.double, quant_type=how.kind
+    )
+    return _repacked(codes, state)
+
+
+def read_quantized(checkpoint: Checkpoint, name: str, outputs: int, inputs: int) -> Weight | None:
+    """The weight `name`, if the checkpoint stores it in 4 bits."""
+    if f"{name}.absmax" not in checkpoint:
+        return None
+    parts = {key: checkpoint.take(key) for key in checkpoint.entries if key.startswith(f"{name}.")}
+    state = bitsandbytes().functional.QuantState.from_dict(parts, torch.device("cpu"))
+    codes = checkpoint.take(name).view(torch.uint8)
+    if tuple(state.shape) != (outputs, inputs) or codes.numel() != -(-outputs * inputs // 2):
+        raise LoadError(f"the 4-bit tensor {name} in {checkpoint.folder} doesn't have the shape {[outputs, inputs]}.")
+    return _repacked(codes.clone(), state)
+
+
+def _repacked(codes: Tensor, state: Any) -> Weight:
+    functional = bitsandbytes().functional
+    outputs, inputs = state.shape
+    if inputs % state.blocksize or state.blocksize % BLOCK_SIZE:
+        # Blocks straddle the rows. No real model of ours has that, so the rounded values are kept dense.
+        state.dtype = torch.float32
+        dense: Tensor = functional.dequantize_4bit(codes, state)
+        return dense
+    scales = functional.dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    scales = scales.float().view(outputs, -1).repeat_interleave(state.blocksize // BLOCK_SIZE, 1)
+    return Quantized(codes.view(outputs, inputs // 2), scales, state.code.float())

@@ -1,0 +1,1 @@
+"""The types that every other package speaks. Imports nothing of ours."""

@@ -1,0 +1,75 @@
+"""Errors whose message is meant for the user: one line, with the cause and the fix."""
+
+from collections.abc import Iterable
+
+
+class LoadError(Exception):
+    """A model, a manifest or the server itself can't be set up."""
+
+
+class RequestError(Exception):
+    """A request can't be answered as it stands."""
+
+    status = 400
+    code: str | None = None
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class Unsupported(RequestError):
+    code = "unsupported_parameter"
+
+    def __init__(self, param: str, advice: str = "Leave it out.") -> None:
+        super().__init__(f"`{param}` is not supported by this server. {advice}", param)
+
+
+class PromptTooLong(RequestError):
+    code = "context_length_exceeded"
+
+    def __init__(self, tokens: int, context_length: int, param: str) -> None:
+        super().__init__(
+            f"The prompt is too long: it has {tokens} tokens, and this model's maximum context length is "
+            f"{context_length} tokens, reply included. Shorten it.",
+            param,
+        )
+
+
+class Unauthorized(RequestError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class ModelNotFound(RequestError):
+    status = 404
+    code = "model_not_found"
+
+    def __init__(self, name: str, available: Iterable[str]) -> None:
+        super().__init__(f"The model {name!r} does not exist. Available models: {', '.join(available)}.", "model")
+
+
+class GenerationFailed(RequestError):
+    """The model failed on this request, and would again."""
+
+    status = 500
+    code = "generation_failed"
+
+
+class EngineStopped(RequestError):
+    status = 503
+    code = "engine_stopped"
+
+
+class StillLoading(RequestError):
+    status = 503
+    code = "model_loading"
+
+    def __init__(self) -> None:
+        super().__init__("The models are still loading. Try again shortly; /health answers 200 once they are ready.")
+
+
+def one_line(error: BaseException) -> str:
+    """A library's error, cut to fit in ours."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 300 else f"{text[:300]}…"

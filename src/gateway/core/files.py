@@ -1,0 +1,72 @@
+"""Model folders and text files, as people save them."""
+
+import codecs
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gateway.core.errors import LoadError
+
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 or, as Windows tools write it, UTF-16; with or without a byte-order mark, and with any line ending."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise LoadError(f"can't read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise LoadError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise LoadError(f"{path} is not UTF-8 text (it has zero bytes). Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise LoadError(f"{path} is not valid JSON: {error}. Mend it, or copy it again.") from None
+    if not isinstance(content, dict):
+        raise LoadError(f"{path} must hold a JSON object. Mend it, or copy it again.")
+    return content
+
+
+def first_file(folder: Path, names: tuple[str, ...]) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def is_adapter(folder: Path) -> bool:
+    """A merge often leaves its adapter's files behind, so a whole model in the same folder wins."""
+    merged = (folder / CONFIG).is_file() and first_file(folder, MODEL_WEIGHTS)
+    return (folder / ADAPTER_CONFIG).is_file() and not merged
+
+
+@contextmanager
+def clean_view(folder: Path) -> Iterator[Path]:
+    """The folder as transformers must see it; where that differs, a temporary one of links.
+
+    transformers can't read a byte-order mark, and takes a merged model with a leftover adapter config for an adapter.
+    """
+    edited = (CONFIG, "generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+    marks = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    marked = [name for name in edited if (folder / name).is_file() and (folder / name).read_bytes().startswith(marks)]
+    leftover = (folder / ADAPTER_CONFIG).is_file() and not is_adapter(folder)
+    if not marked and not leftover:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="gateway_") as view:
+        for path in folder.absolute().iterdir():
+            if path.name in marked:
+                Path(view, path.name).write_text(read_text(path), encoding="utf-8")
+            elif not (leftover and path.name == ADAPTER_CONFIG):
+                Path(view, path.name).symlink_to(path)
+        yield Path(view)

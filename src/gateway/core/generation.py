@@ -1,0 +1,54 @@
+"""What an engine is asked, and what it answers: all in token ids."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length"]
+
+
+class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    max_tokens: int
+    min_tokens: int = 0  # stop ids can't be sampled before this many
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0: no limit
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # over the prompt and the output
+    presence_penalty: float = 0.0  # over the output
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int = 0  # 64 bits, unsigned
+    stop_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None  # how many alternatives to report for each token; None: no logprobs
+    score_prompt: bool = False  # report them for the prompt's tokens too
+
+
+class GenerationRequest(Struct, frozen=True):
+    id: int
+    prompt: list[int]
+    params: SamplingParams
+    adapter: str | None = None  # its content digest
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """The model's own distribution at one position."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Event(Struct, omit_defaults=True):
+    """What one step brought for one request."""
+
+    request: int
+    token: int | None = None
+    logprobs: Logprobs | None = None
+    prompt_logprobs: list[Logprobs] = []  # for the next prompt tokens, starting with the second
+    cached_tokens: int = 0
+    finish: FinishReason | None = None
+    error: str | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.finish is not None or self.error is not None

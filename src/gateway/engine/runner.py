@@ -1,0 +1,36 @@
+"""What the engine asks of a model."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from gateway.core.generation import Logprobs
+from gateway.engine.sequence import Chunk, Sequence
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    pages: int
+    page_size: int
+    step_tokens: int
+    step_sequences: int
+    shares_prefixes: bool = True
+    rope_border: int | None = None  # LongRoPE: a longer sequence is computed with the long factors throughout
+
+
+@dataclass(slots=True)
+class Outcome:
+    token: int | None = None
+    logprobs: Logprobs | None = None
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from the sequence's first unscored position on
+    error: str | None = None
+
+
+class Runner(Protocol):
+    def allocate(self, memory: int) -> Limits:
+        """Sets up a cache of at most `memory` bytes. Called once, before any step."""
+
+    def run(self, chunks: list[Chunk]) -> list[Outcome]:
+        """One outcome for each chunk. A chunk may read pages that an earlier one in the list writes."""
+
+    def release(self, sequence: Sequence) -> None:
+        """The sequence has lost its pages: it ended, or will be computed again."""

@@ -1,0 +1,59 @@
+"""A request's state inside the engine, and the part of it that one step computes."""
+
+from dataclasses import dataclass
+
+from gateway.core.generation import GenerationRequest
+from gateway.engine.pages import page_key, root_key
+
+
+class Sequence:
+    def __init__(self, request: GenerationRequest) -> None:
+        self.request, self.params = request, request.params
+        self.tokens = list(request.prompt)
+        self.pages: list[int] = []
+        self.computed = 0  # leading tokens whose keys and values are in `pages`
+        self.scored = 0  # leading positions whose logprobs have been reported
+        self.cached_tokens: int | None = None  # what the prefix cache gave at the first admission
+        self.long_rope = False
+        self._keys = [root_key(request.adapter, False)]
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still wanted. Those at one position score the prompt's next token."""
+        return range(self.scored, len(self.request.prompt) - 1 if self.params.score_prompt else 0)
+
+    @property
+    def reusable(self) -> int:
+        """How many leading tokens may come from the cache: those whose logits nobody needs."""
+        return self.scored if self.unscored else len(self.tokens) - 1
+
+    def key(self, page: int, page_size: int) -> bytes:
+        while len(self._keys) <= page + 1:
+            start = (len(self._keys) - 1) * page_size
+            self._keys.append(page_key(self._keys[-1], self.tokens[start : start + page_size]))
+        return self._keys[page + 1]
+
+    def use_long_rope(self) -> None:
+        self.long_rope = True
+        self._keys = [root_key(self.request.adapter, True)]
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Tokens `start` to `end` of a sequence. A decode is a chunk of one."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.end == len(self.sequence.tokens)
+
+    @property
+    def samples(self) -> bool:
+        return self.is_last and self.sequence.params.max_tokens > 0

@@ -1,0 +1,1 @@
+"""The few fused operations that the decoder is written in."""

@@ -1,0 +1,97 @@
+"""The C library and its structs, as `csrc/interface.h` declares them."""
+
+import ctypes
+import functools
+import importlib.util
+from typing import Any, ClassVar
+
+import torch
+
+PANEL = 32
+LEVELS = ("avx2", "avx512", "avx512_bf16")
+FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+Q4 = 3
+
+_pointer, _int, _double = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
+
+
+def _fields(**types: Any) -> list[tuple[str, Any]]:
+    return list(types.items())
+
+
+class Rows(ctypes.Structure):
+    _fields_ = _fields(data=_pointer, count=_int, width=_int, stride=_int)
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = _fields(data=_pointer, format=_int, n=_int, k=_int, table=_pointer)
+
+
+class Lora(ctypes.Structure):
+    _fields_ = _fields(a=Matrix, b=Matrix, scales=_pointer, starts=_pointer)
+
+
+class Cache(ctypes.Structure):
+    _fields_ = [
+        *_fields(data=_pointer, format=_int, heads=_int, kv_heads=_int, dim=_int),
+        *_fields(positions=_pointer, sequences=_pointer, tables=_pointer, table_width=_int),
+    ]
+
+
+class Arguments(ctypes.Structure):
+    KIND: ClassVar[int]
+
+
+class Lookup(Arguments):
+    KIND = 0
+    _fields_ = _fields(out=Rows, weight=Matrix, ids=_pointer)
+
+
+class Linear(Arguments):
+    KIND = 1
+    _fields_ = _fields(out=Rows, x=Rows, weight=Matrix, bias=_pointer, loras=_pointer, slots=_pointer, round=_int)
+
+
+class AddNorm(Arguments):
+    KIND = 2
+    _fields_ = _fields(out=Rows, residual=Rows, delta=Rows, weight=_pointer, eps=_double)
+
+
+class RopeCache(Arguments):
+    KIND = 3
+    _fields_ = [
+        *_fields(qkv=Rows, cache=Cache, cos=_pointer, sin=_pointer, half=_int),
+        *_fields(q_norm=_pointer, k_norm=_pointer, eps=_double),
+    ]
+
+
+class Attention(Arguments):
+    KIND = 4
+    _fields_ = _fields(out=Rows, qkv=Rows, cache=Cache, window=_int)
+
+
+class Gated(Arguments):
+    KIND = 5
+    _fields_ = _fields(out=Rows, gate_up=Rows)
+
+
+class Op(ctypes.Structure):
+    _fields_ = _fields(kind=_int, args=_pointer)
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Raises OSError where it wasn't built. torch is loaded by now, so the library binds to torch's OpenMP."""
+    spec = importlib.util.find_spec("gateway.kernels.cpu._native")
+    if spec is None or spec.origin is None:
+        raise OSError("they were not built, which takes an x86-64 CPU and a C compiler with OpenMP at install time")
+    native = ctypes.CDLL(spec.origin)
+    native.gateway_supports.argtypes = [_int]
+    native.gateway_run.argtypes = [_int, _int, _pointer, _int]
+    native.gateway_supports.restype = native.gateway_run.restype = _int
+    return native
+
+
+def supported_levels() -> list[str]:
+    """Best first."""
+    return [name for level, name in enumerate(LEVELS) if library().gateway_supports(level)][::-1]

@@ -1,0 +1,132 @@
+// Causal attention over the paged cache, for decodes and prefills alike.
+//
+// Query heads that read the same keys (a group, and neighbouring tokens of one sequence) form a tile. A tile
+// scores all its keys, takes the softmax, and sums the values.
+#pragma once
+#include "cache.h"
+
+enum { TILE_VECTORS = LANES == 16 ? 4 : 2, TILE_PAGES = TILE_VECTORS * LANES / PAGE };
+enum { TASK_TOKENS = 12 };
+
+typedef struct {
+    const Cache *cache;
+    const int32_t *pages;
+    long head;
+    long first, end;  // the positions that any of the queries sees
+    const float *query[QUERY_TILE];
+    float *out[QUERY_TILE];
+    float norm[QUERY_TILE];
+    float *scores;  // [query][position]
+    long score_stride;
+} Queries;
+
+#define EACH(r, v) UNROLL for (int r = 0; r < count; r++) UNROLL for (int v = 0; v < vectors; v++)
+
+INLINE void score_keys(const Queries *q, int format, int count) {
+    const int vectors = TILE_VECTORS;
+    const Cache *c = q->cache;
+    const long last = (q->end - 1) / PAGE, to_values = key_bytes(c);
+    for (long page = q->first / PAGE; page <= last; page += TILE_PAGES) {
+        const char *keys[TILE_PAGES];
+        UNROLL for (int i = 0; i < TILE_PAGES; i++) keys[i] = keys_in(c, q->pages[min(page + i, last)], q->head);
+        vec sum[QUERY_TILE][TILE_VECTORS], k[TILE_VECTORS];
+        EACH(r, v) sum[r][v] = splat(0);
+        for (long d = 0; d < c->dim; d++) {
+            UNROLL for (int i = 0; i < TILE_PAGES; i++) prefetch(keys[i] + to_values + d * PAGE * size_of(format));
+            UNROLL for (int v = 0; v < vectors; v++)
+                k[v] = load_as(format, keys[v * LANES / PAGE], d * PAGE + v * LANES % PAGE);
+            EACH(r, v) sum[r][v] = fmadd(k[v], splat(q->query[r][d]), sum[r][v]);
+        }
+        EACH(r, v) store(q->scores + r * q->score_stride + page * PAGE + v * LANES, sum[r][v]);
+    }
+}
+
+// Turns the scores of positions [first, end) into weights, and the rest of the tile's into 0. Returns 1 / their sum.
+// What lies outside is overwritten, not multiplied: a reused page may hold anything, NaN too.
+INLINE float softmax(const Queries *q, float *scores, long first, long end, float scale) {
+    const long from = q->first / LANES * LANES, to = round_up(q->end, LANES);
+    for (long i = from; i < first; i++) scores[i] = -INFINITY;
+    for (long i = end; i < to; i++) scores[i] = -INFINITY;
+    vec best = splat(-INFINITY), total = splat(0);
+    for (long i = from; i < to; i += LANES) best = maximum(best, load(scores + i));
+    const float top = max_lanes(best);
+    for (long i = from; i < to; i += LANES) {
+        vec weights = exp_negative((load(scores + i) - top) * scale);
+        store(scores + i, weights);
+        total += weights;
+    }
+    return 1 / sum_lanes(total);
+}
+
+INLINE void sum_values(const Queries *q, int format, int count, int vectors, long from) {
+    const Cache *c = q->cache;
+    const long width = value_width(c);
+    vec sum[QUERY_TILE][TILE_VECTORS], value[TILE_VECTORS];
+    EACH(r, v) sum[r][v] = splat(0);
+    for (long position = q->first; position < q->end;) {
+        const char *values = keys_in(c, q->pages[position / PAGE], q->head) + key_bytes(c);
+        long index = position % PAGE * width + from;
+        for (long end = min(q->end, round_up(position + 1, PAGE)); position < end; position++, index += width) {
+            UNROLL for (int v = 0; v < vectors; v++) value[v] = load_as(format, values, index + v * LANES);
+            EACH(r, v) sum[r][v] = fmadd(value[v], splat(q->scores[r * q->score_stride + position]), sum[r][v]);
+        }
+    }
+    EACH(r, v) {
+        long d = from + v * LANES;
+        vec result = sum[r][v] * q->norm[r];
+        if (d + LANES <= c->dim) store(q->out[r] + d, result);
+        else memcpy(q->out[r] + d, &result, (c->dim - d) * sizeof(float));
+    }
+}
+
+#undef EACH
+
+INLINE void attend(Queries *q, int format, int count, const long *positions, long window) {
+    const long dim = q->cache->dim;
+    q->first = max(0, positions[0] + 1 - window);
+    q->end = positions[count - 1] + 1;
+    score_keys(q, format, count);
+    for (int r = 0; r < count; r++) {
+        long end = positions[r] + 1;
+        q->norm[r] = softmax(q, q->scores + r * q->score_stride, max(0, end - window), end, 1 / sqrtf(dim));
+    }
+    long d = 0;
+    for (; d + TILE_VECTORS * LANES <= dim; d += TILE_VECTORS * LANES) sum_values(q, format, count, TILE_VECTORS, d);
+    for (; d < dim; d += LANES) sum_values(q, format, count, 1, d);
+}
+
+typedef void AttendFunction(Queries *q, const long *positions, long window);
+
+#define ATTEND_FUNCTION(count)                                                          \
+    static TARGET void attend_##count(Queries *q, const long *positions, long window) { \
+        if (q->cache->format == F32) attend(q, F32, count, positions, window);          \
+        else if (q->cache->format == F16) attend(q, F16, count, positions, window);     \
+        else attend(q, BF16, count, positions, window);                                 \
+    }
+ATTEND_FUNCTION(1) ATTEND_FUNCTION(2) ATTEND_FUNCTION(3) ATTEND_FUNCTION(4) ATTEND_FUNCTION(5) ATTEND_FUNCTION(6)
+static AttendFunction *const attend_for_count[] = {0, attend_1, attend_2, attend_3, attend_4, attend_5, attend_6};
+
+static TARGET void attention(Worker *w, const Attention *op) {
+    const Cache *c = &op->cache;
+    const long rows = op->qkv.count, group = c->heads / c->kv_heads, window = op->window ? op->window : INT32_MAX;
+    FOR_TASKS(task, w, c->kv_heads * rows) {
+        const long first = task % rows, queries = run_length(c->sequences, first, rows, TASK_TOKENS) * group;
+        Queries q = {
+            .cache = c,
+            .pages = pages_of(c, first),
+            .head = task / rows,
+            .scores = w->scores,
+            .score_stride = w->score_stride,
+        };
+        for (long done = 0; done < queries; done += QUERY_TILE) {
+            long positions[QUERY_TILE], count = min(QUERY_TILE, queries - done);
+            for (long r = 0; r < count; r++) {
+                long row = first + (done + r) / group, offset = (q.head * group + (done + r) % group) * c->dim;
+                positions[r] = c->positions[row];
+                q.query[r] = row_of(&op->qkv, row) + offset;
+                q.out[r] = row_of(&op->out, row) + offset;
+            }
+            attend_for_count[count](&q, positions, window);
+        }
+    }
+}

@@ -1,0 +1,98 @@
+// What Python hands to the kernels. abi.py mirrors these structs; every field is eight bytes wide.
+#pragma once
+#include <stdint.h>
+
+enum { PANEL = 32 };  // output columns of a matrix that are stored, and computed, together
+enum { BLOCK = 64 };  // 4-bit weights that share a scale
+enum { PAGE = 16 };   // tokens in a page of the KV cache
+
+enum Level { AVX2, AVX512, AVX512_BF16 };
+enum Format { F32, F16, BF16, Q4 };
+
+// Activations. Rows are zero-padded to a multiple of PANEL, so a product never has a tail.
+typedef struct {
+    float *data;
+    int64_t count, width, stride;
+} Rows;
+
+// A weight of `n` outputs and `k` inputs, panel after panel. Within a panel:
+//   F32, F16  [k][PANEL]
+//   BF16      [k/2][PANEL][2]
+//   Q4        [k/BLOCK] of { float scales[PANEL]; uint32_t codes[BLOCK/8][PANEL]; }
+// Eight codes share a word: the even inputs' in its low half and the odd inputs' in its high half.
+typedef struct {
+    const char *data;
+    int64_t format, n, k;
+    const float *table;  // Q4: the 16 values
+} Matrix;
+
+// One adapter's update to one product: b(scales * a(x)). Fused projections make `b` block-diagonal,
+// so each of its panels keeps only `b.k` inputs, from `starts[panel]` on.
+typedef struct {
+    Matrix a, b;
+    const float *scales;
+    const int32_t *starts;
+} Lora;
+
+// One layer's pages: [page][kv head] of { keys[dim][PAGE]; values[PAGE][dim padded to 16]; }
+typedef struct {
+    char *data;
+    int64_t format, heads, kv_heads, dim;
+    const int32_t *positions, *sequences, *tables;  // tables[sequences[row]] lists the row's pages
+    int64_t table_width;
+} Cache;
+
+typedef struct {
+    Rows out;
+    Matrix weight;
+    const int32_t *ids;
+} Lookup;
+
+typedef struct {
+    Rows out, x;
+    Matrix weight;
+    const float *bias;
+    const Lora *loras;     // by slot; `a.data` is null where a slot leaves this product alone
+    const int32_t *slots;  // by row; null when no row has an adapter
+    int64_t round_inputs;  // whether `x` may be rounded to bfloat16
+} Linear;
+
+typedef struct {
+    Rows out, residual, delta;
+    const float *weight;
+    double eps;
+} AddNorm;
+
+typedef struct {
+    Rows qkv;
+    Cache cache;
+    const float *cos, *sin;  // [row][half]
+    int64_t half;
+    const float *q_norm, *k_norm;
+    double eps;
+} RopeCache;
+
+typedef struct {
+    Rows out, qkv;
+    Cache cache;
+    int64_t window;  // 0: none
+} Attention;
+
+typedef struct {
+    Rows out, gate_up;
+} Gated;
+
+enum Kind { LOOKUP, LINEAR, ADD_NORM, ROPE_CACHE, ATTENTION, GATED };
+
+typedef struct {
+    int64_t kind;
+    const void *args;
+} Op;
+
+#define EXPORT __attribute__((visibility("default")))
+
+// Whether this CPU and its operating system can run `level`.
+EXPORT int64_t gateway_supports(int64_t level);
+
+// Runs the operations in order. Returns 0, or -1 if there is no memory for scratch space.
+EXPORT int64_t gateway_run(int64_t level, int64_t threads, const Op *ops, int64_t count);

@@ -1,0 +1,21 @@
+// The kernels, compiled once for each instruction level.
+//
+// A row's result never depends on the rows beside it: every path through a kernel adds the same terms in the
+// same order, whatever the size of the tile. That is why an answer is the same in any batch.
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+
+TARGET void RUN(Worker *w, const Op *ops, long count) {
+    for (long i = 0; i < count; i++) {
+        const void *args = ops[i].args;
+        switch (ops[i].kind) {
+        case LOOKUP: lookup(w, args); break;
+        case LINEAR: linear(w, args); break;
+        case ADD_NORM: add_norm(w, args); break;
+        case ROPE_CACHE: rope_cache(w, args); break;
+        case ATTENTION: attention(w, args); break;
+        case GATED: gated(w, args); break;
+        }
+    }
+}

@@ -1,0 +1,5 @@
+#define FEATURES "avx2,fma,f16c,avx512f"
+#define LANES 16
+#define HAS_BF16 0
+#define RUN run_avx512
+#include "level.h"

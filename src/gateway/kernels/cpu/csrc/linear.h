@@ -1,0 +1,142 @@
+// Products with a packed matrix, with each row's own LoRA; and reading rows back from one.
+#pragma once
+#include "tiles.h"
+
+enum { STRETCH = 256 };            // inputs of a panel that stay in L1 while every tile of rows passes over them
+enum { DECODED_STRETCH = 128 };    // the same, for 4-bit weights decoded to float32
+enum { INPUT_BYTES = 384 << 10 };  // of `x`, that stay in L2 while every panel passes over them
+enum { AHEAD_BYTES = 4096 };       // how far the prefetch runs ahead of a single tile
+enum { LORA_ROWS = 8 * TILE_ROWS, LORA_PANELS = 16 };  // one task's share of an adapter's update
+
+typedef struct {
+    const char *data;
+    long stride;  // in elements
+    int rounded;  // bfloat16, not float32
+} Input;
+
+INLINE Input advanced(Input x, long row, long k) {
+    x.data += (row * x.stride + k) * (x.rounded ? 2 : 4);
+    return x;
+}
+
+// out[rows][PANEL] += x[rows][k] times one panel
+static TARGET void add_panel(float *out, long out_stride, Input x, long rows, const Matrix *m, long panel) {
+    const long tiles = ceil_div(rows, TILE_ROWS);
+    // Decoding to float32 costs as much as a tile's arithmetic, so several tiles share one decoding.
+    const int decode = m->format == Q4 && !x.rounded && tiles > 1;
+    const long stretch = tiles == 1 ? m->k : decode ? DECODED_STRETCH : STRETCH;
+    _Alignas(64) float decoded[DECODED_STRETCH * PANEL];
+    const char *weights = m->data + panel * panel_bytes(m->format, m->k);
+
+    for (long k = 0; k < m->k; k += stretch) {
+        Tile t = {.out_stride = out_stride, .x_stride = x.stride, .k = min(stretch, m->k - k), .table = m->table};
+        const long bytes = panel_bytes(m->format, t.k);
+        if (decode) decode_panel(decoded, weights, t.k, m->table);
+        t.weights = decode ? (const char *)decoded : weights;
+        // Each tile prefetches its part of the next stretch, so that memory is read while all of them compute.
+        const char *next = weights + (tiles == 1 ? AHEAD_BYTES : panel_bytes(m->format, stretch));
+        t.ahead_step = ceil_div(decode ? 64 * bytes / panel_bytes(F32, t.k) : 64, tiles);
+        for (long i = 0, row = 0; i < tiles; i++) {
+            long count = ceil_div(rows - row, tiles - i);
+            t.out = out + row * out_stride;
+            t.x = advanced(x, row, k).data;
+            t.ahead = next + bytes * i / tiles;
+            tile_for_rows[count](&t, decode ? F32 : m->format, x.rounded);
+            row += count;
+        }
+        weights += bytes;
+    }
+}
+
+INLINE void fill_panel(float *out, long stride, long rows, const float *values) {
+    for (long row = 0; row < rows; row++)
+        UNROLL for (int i = 0; i < PANEL; i += LANES) store(out + row * stride + i, values ? load(values + i) : splat(0));
+}
+
+// The adapter of the run of rows that starts at `row`; null if none starts there, or it has none.
+INLINE const Lora *lora_run(const Linear *op, long row, long *rows) {
+    const Lora *lora = &op->loras[op->slots[row]];
+    *rows = lora->a.data ? run_length(op->slots, row, op->x.count, LORA_ROWS) : 0;
+    return *rows ? lora : 0;
+}
+
+INLINE Input shrunk_input(const Worker *w, int rounded) {
+    return (Input){(const char *)w->shrunk, w->shrunk_stride * (rounded ? 2 : 1), rounded};
+}
+
+// scales * a(x), for a run of rows
+INLINE void shrink(Worker *w, const Lora *lora, Input x, long first, long rows) {
+    _Alignas(64) float sums[LORA_ROWS * PANEL];
+    for (long column = 0; column < lora->a.n; column += PANEL) {
+        fill_panel(sums, PANEL, rows, 0);
+        add_panel(sums, PANEL, advanced(x, first, 0), rows, &lora->a, column / PANEL);
+        for (long row = 0; row < rows; row++) {
+            float *sum = sums + row * PANEL;
+            void *out = (void *)advanced(shrunk_input(w, x.rounded), first + row, column).data;
+            for (int i = 0; i < PANEL; i++) sum[i] *= lora->scales[column + i];
+#if HAS_BF16
+            if (x.rounded) {
+                round_row(out, sum, PANEL);
+                continue;
+            }
+#endif
+            memcpy(out, sum, PANEL * sizeof(float));
+        }
+    }
+}
+
+static TARGET void linear(Worker *w, const Linear *op) {
+    const long rows = op->x.count, panels = ceil_div(op->weight.n, PANEL), stride = op->out.stride;
+    Input x = {(const char *)op->x.data, op->x.stride, 0};
+#if HAS_BF16
+    if (op->round_inputs) {
+        x = (Input){(const char *)w->rounded, rounded_stride(op->x.width), 1};
+        FOR_TASKS(row, w, rows) round_row(w->rounded + row * x.stride, row_of(&op->x, row), op->x.width);
+    }
+#endif
+    int adapted = 0;
+    for (long row = 0; op->slots && row < rows; row++) adapted |= op->loras[op->slots[row]].a.data != 0;
+
+    const long fitting = max(INPUT_BYTES / (op->weight.k * (x.rounded ? 2 : 4)), 8 * TILE_ROWS);
+    const long height = round_up(ceil_div(rows, ceil_div(rows, fitting)), TILE_ROWS);
+    const long shrinks = adapted ? rows : 0;
+    // The adapters' tasks are the uneven ones, so they go first and the panels even out the rest.
+    FOR_TASKS(task, w, shrinks + ceil_div(rows, height) * panels) {
+        if (task < shrinks) {
+            long count;
+            const Lora *lora = lora_run(op, task, &count);
+            if (lora) shrink(w, lora, x, task, count);
+            continue;
+        }
+        long first = (task - shrinks) / panels * height, panel = (task - shrinks) % panels;
+        long count = min(height, rows - first);
+        float *out = row_of(&op->out, first) + panel * PANEL;
+        fill_panel(out, stride, count, op->bias ? op->bias + panel * PANEL : 0);
+        add_panel(out, stride, advanced(x, first, 0), count, &op->weight, panel);
+    }
+    if (!adapted) return;
+
+    const long groups = ceil_div(panels, LORA_PANELS);
+    FOR_TASKS(task, w, rows * groups) {
+        long first = task / groups, from = task % groups * LORA_PANELS, count;
+        const Lora *lora = lora_run(op, first, &count);
+        for (long panel = from; lora && panel < min(from + LORA_PANELS, panels); panel++) {
+            Input shrunk = advanced(shrunk_input(w, x.rounded), first, lora->starts[panel]);
+            add_panel(row_of(&op->out, first) + panel * PANEL, stride, shrunk, count, &lora->b, panel);
+        }
+    }
+}
+
+// An embedding table is packed like any dense matrix, so that a tied head needs no second copy.
+static TARGET void lookup(Worker *w, const Lookup *op) {
+    const Matrix *m = &op->weight;
+    FOR_TASKS(row, w, op->out.count) {
+        long id = op->ids[row], column = id % PANEL;
+        const char *panel = m->data + id / PANEL * panel_bytes(m->format, m->k);
+        float *out = row_of(&op->out, row);
+        for (long k = 0; k < op->out.width; k++) {
+            long index = m->format == BF16 ? (k / 2 * PANEL + column) * 2 + k % 2 : k * PANEL + column;
+            out[k] = read_one(m->format, panel, index);
+        }
+    }
+}

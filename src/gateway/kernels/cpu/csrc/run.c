@@ -1,0 +1,81 @@
+// The library's two entry points, and the scratch space that a list of operations needs.
+#include <cpuid.h>
+#include <omp.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "team.h"
+
+int64_t gateway_supports(int64_t level) {
+    unsigned a, b, c, d;
+    int f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    int avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    int avx512 = avx2 && __builtin_cpu_supports("avx512f");
+    int bf16 = avx512 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512bf16");
+    return level == AVX2 ? avx2 : level == AVX512 ? avx512 : level == AVX512_BF16 && bf16;
+}
+
+typedef struct {
+    long rows, rounded, rank, context;
+} Needs;
+
+static Needs measure(const Op *ops, long count) {
+    Needs needs = {0};
+    for (long i = 0; i < count; i++) {
+        if (ops[i].kind == LINEAR) {
+            const Linear *op = ops[i].args;
+            needs.rows = max(needs.rows, op->x.count);
+            needs.rounded = max(needs.rounded, op->x.count * rounded_stride(op->x.width));
+            for (long row = 0; op->slots && row < op->x.count; row++)
+                needs.rank = max(needs.rank, op->loras[op->slots[row]].a.n);
+        } else if (ops[i].kind == ATTENTION) {
+            const Attention *op = ops[i].args;
+            for (long row = 0; row < op->qkv.count; row++)
+                needs.context = max(needs.context, op->cache.positions[row] + 1);
+        }
+    }
+    return needs;
+}
+
+static char *scratch_of(long bytes) {
+    static _Thread_local char *scratch;
+    static _Thread_local long capacity;
+    if (bytes > capacity) {
+        free(scratch);
+        scratch = aligned_alloc(64, 2 * bytes);
+        capacity = scratch ? 2 * bytes : 0;
+    }
+    return scratch;
+}
+
+int64_t gateway_run(int64_t level, int64_t threads, const Op *ops, int64_t count) {
+    Needs needs = measure(ops, count);
+    long shrunk_stride = round_up(needs.rank, PANEL);
+    long score_stride = round_up(needs.context, 8 * PAGE) + 9 * PAGE;  // a tile of pages may overshoot
+    long counters = count * MAX_PHASES * (threads + 1) * sizeof(Counter);
+    long rounded = needs.rounded * sizeof(uint16_t);
+    long shrunk = needs.rows * shrunk_stride * sizeof(float);
+    long scores = QUERY_TILE * score_stride * sizeof(float);
+
+    char *scratch = scratch_of(counters + rounded + shrunk + threads * scores);
+    if (!scratch) return -1;
+    memset(scratch, 0, counters);
+
+    // torch has loaded the same OpenMP runtime, so these are its threads, not a second pool.
+#pragma omp parallel num_threads(threads)
+    {
+        int id = omp_get_thread_num();
+        Worker worker = {
+            .id = id,
+            .threads = threads,
+            .counters = (Counter *)scratch,
+            .rounded = (uint16_t *)(scratch + counters),
+            .shrunk = (float *)(scratch + counters + rounded),
+            .shrunk_stride = shrunk_stride,
+            .scores = (float *)(scratch + counters + rounded + shrunk + id * scores),
+            .score_stride = score_stride,
+        };
+        (level == AVX2 ? run_avx2 : level == AVX512 ? run_avx512 : run_avx512_bf16)(&worker, ops, count);
+    }
+    return 0;
+}

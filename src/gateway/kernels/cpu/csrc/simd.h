@@ -1,0 +1,94 @@
+// Vectors of LANES floats, and the conversions from the stored formats.
+#pragma once
+#include <math.h>
+#include <string.h>
+
+#include "team.h"
+
+#define TARGET __attribute__((target(FEATURES)))
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+INLINE vec load(const void *p) { return *(const vec *)p; }
+INLINE void store(void *p, vec v) { *(vec *)p = v; }
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE void prefetch(const void *p) { _mm_prefetch((const char *)p, _MM_HINT_T1); }
+
+#if LANES == 16
+INLINE vec splat(float x) { return _mm512_set1_ps(x); }
+INLINE vec fmadd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec maximum(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE vec load_bf16(const void *p) { return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16); }
+// table[codes & 15]
+INLINE vec look_up(const float *table, uvec codes) { return _mm512_permutexvar_ps((__m512i)codes, load(table)); }
+#else
+INLINE vec splat(float x) { return _mm256_set1_ps(x); }
+INLINE vec fmadd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec maximum(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE vec load_bf16(const void *p) { return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)) << 16); }
+INLINE vec look_up(const float *table, uvec codes) {
+    vec low = _mm256_permutevar8x32_ps(load(table), (__m256i)codes);
+    vec high = _mm256_permutevar8x32_ps(load(table + 8), (__m256i)codes);
+    return _mm256_blendv_ps(low, high, (vec)(codes << 28));
+}
+#endif
+
+INLINE float sum_lanes(vec v) {
+    UNROLL for (int step = LANES / 2; step; step /= 2)
+        UNROLL for (int i = 0; i < step; i++) v[i] += v[i + step];
+    return v[0];
+}
+
+INLINE float max_lanes(vec v) {
+    float best = v[0];
+    UNROLL for (int i = 1; i < LANES; i++) best = v[i] > best ? v[i] : best;
+    return best;
+}
+
+// e^x for x <= 0, within 2 ulp; exactly 0 below -87. NaN stays NaN.
+INLINE vec exp_negative(vec x) {
+    vec shifted = fmadd(x, splat(1.44269504f), splat(0x1.8p23f));  // the low bits now hold round(x / ln 2)
+    vec n = shifted - 0x1.8p23f;
+    vec r = fmadd(n, splat(2.12194440e-4f), fmadd(n, splat(-0.693359375f), x));
+    static const float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    vec series = splat(1.0f / 5040);
+    UNROLL for (int i = 0; i < 7; i++) series = fmadd(series, r, splat(taylor[i]));
+    vec power = (vec)(((uvec)shifted + 127) << 23);
+    return choose(x < -87.0f, splat(0), series * power);
+}
+
+INLINE long size_of(int format) { return format == F32 ? 4 : 2; }
+
+INLINE vec load_as(int format, const char *base, long index) {
+    const char *p = base + index * size_of(format);
+    return format == F32 ? load(p) : format == F16 ? load_f16(p) : load_bf16(p);
+}
+
+INLINE uint16_t to_bf16(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, 4);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE float read_one(int format, const char *base, long index) {
+    if (format == F32) return ((const float *)base)[index];
+    uint16_t half = ((const uint16_t *)base)[index];
+    if (format == F16) return _cvtsh_ss(half);
+    uint32_t bits = (uint32_t)half << 16;
+    float x;
+    memcpy(&x, &bits, 4);
+    return x;
+}
+
+INLINE void write_one(int format, char *base, long index, float x) {
+    if (format == F32) ((float *)base)[index] = x;
+    else ((uint16_t *)base)[index] = format == F16 ? _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT) : to_bf16(x);
+}
+
+INLINE float *row_of(const Rows *rows, long row) { return rows->data + row * rows->stride; }

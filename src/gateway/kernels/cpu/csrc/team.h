@@ -1,0 +1,83 @@
+// How threads share a list of operations.
+//
+// An operation is one or more phases of independent tasks. Each thread starts on its own contiguous share, which
+// keeps its memory reads sequential, then steals from the others. A phase ends when its tasks are done, not when
+// all threads arrive, so a thread that the system has paused holds up nobody unless it is inside a task.
+#pragma once
+#include <immintrin.h>
+#include <sched.h>
+#include <stdatomic.h>
+
+#include "interface.h"
+
+enum { MAX_PHASES = 3 };     // of one operation
+enum { QUERY_TILE = 6 };     // query heads that attend together
+enum { SPINS = 256 };        // before a waiting thread offers its core
+
+typedef struct {
+    _Alignas(64) atomic_long value;
+} Counter;
+
+typedef struct {
+    int id, threads;
+    Counter *counters;  // this phase's: the next task of each share, then the tasks done
+    long tasks, done;
+    int visited;        // shares found empty
+
+    uint16_t *rounded;  // shared: a product's input as bfloat16
+    float *shrunk;      // shared: each row's a(x), `shrunk_stride` apart
+    long shrunk_stride;
+    float *scores;      // private: [QUERY_TILE][score_stride]
+    long score_stride;
+} Worker;
+
+static inline long min(long a, long b) { return a < b ? a : b; }
+static inline long max(long a, long b) { return a > b ? a : b; }
+static inline long ceil_div(long a, long b) { return (a + b - 1) / b; }
+static inline long round_up(long a, long b) { return ceil_div(a, b) * b; }
+
+// The next task for this thread, or -1 once every task of the phase has been finished by someone.
+static inline long next_task(Worker *w) {
+    for (; w->visited < w->threads; w->visited++) {
+        long share = (w->id + w->visited) % w->threads;
+        long first = w->tasks * share / w->threads, end = w->tasks * (share + 1) / w->threads;
+        if (first == end) continue;
+        long task = first + atomic_fetch_add_explicit(&w->counters[share].value, 1, memory_order_relaxed);
+        if (task < end) {
+            w->done++;
+            return task;
+        }
+    }
+    atomic_long *done = &w->counters[w->threads].value;
+    if (w->done) atomic_fetch_add_explicit(done, w->done, memory_order_release);
+    for (long spin = 0; atomic_load_explicit(done, memory_order_acquire) < w->tasks; spin++) {
+        if (spin < SPINS) _mm_pause();
+        else sched_yield();
+    }
+    w->counters += w->threads + 1;
+    return -1;
+}
+
+static inline long first_task(Worker *w, long tasks) {
+    w->tasks = tasks;
+    w->done = w->visited = 0;
+    return next_task(w);
+}
+
+#define FOR_TASKS(task, worker, count) for (long task = first_task(worker, count); task >= 0; task = next_task(worker))
+
+// Rows are handled in runs that have the same label and don't cross a multiple of `limit`.
+// Returns the length of the run that starts at `row`, or 0 if none starts there.
+static inline long run_length(const int32_t *labels, long row, long rows, long limit) {
+    if (row % limit && labels[row] == labels[row - 1]) return 0;
+    long end = row + 1;
+    while (end < rows && end % limit && labels[end] == labels[row]) end++;
+    return end - row;
+}
+
+// Not a multiple of 4 KiB, or a tile's rows would compete for one cache set.
+static inline long rounded_stride(long width) { return round_up(width, 64) + 32; }
+
+void run_avx2(Worker *w, const Op *ops, long count);
+void run_avx512(Worker *w, const Op *ops, long count);
+void run_avx512_bf16(Worker *w, const Op *ops, long count);

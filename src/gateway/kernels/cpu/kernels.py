@@ -1,0 +1,120 @@
+"""The `Kernels` protocol over the C library. Activations are float32; weights stay as stored and widen in registers."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from gateway.kernels.cpu import abi
+from gateway.kernels.cpu.packing import PackedLora, pack, pack_lora, panels_of
+from gateway.kernels.host_memory import Arena, lazy_zeros
+from gateway.kernels.protocol import PAGE_SIZE, Batch, HeadNorms, Heads, LoraPart, Quantized, Weight
+
+
+def _rows(x: Tensor) -> abi.Rows:
+    assert x.dtype == torch.float32 and x.stride(0) % abi.PANEL == 0, "activations must come from buffer()"
+    return abi.Rows(x.data_ptr(), *x.shape, x.stride(0))
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+class Program:
+    """Kernel calls that run in one call into C, with no Python between them."""
+
+    def __init__(self, level: int, calls: Sequence[abi.Arguments], owner: object = None) -> None:
+        self._level = level
+        self._ops = (abi.Op * len(calls))(*(abi.Op(call.KIND, ctypes.addressof(call)) for call in calls))
+        self._memory = calls, owner
+
+    def __call__(self) -> None:
+        if abi.library().gateway_run(self._level, torch.get_num_threads(), self._ops, len(self._ops)):
+            raise MemoryError("no memory for the kernels' scratch space")
+
+
+class CpuLinear:
+    def __init__(self, kernels: "CpuKernels", weight: Weight, bias: Tensor | None, slots: int) -> None:
+        assert isinstance(weight, Quantized) or kernels.dtype in (weight.dtype, torch.float32)
+        self._kernels = kernels
+        self._weight = pack(weight, kernels.weight_arena)
+        self._bias = None if bias is None else panels_of(bias.to(torch.float32, copy=True))
+        self._slots = (abi.Lora * slots)()
+        self._loras: dict[int, PackedLora] = {}
+
+    def set_lora(self, slot: int, parts: Sequence[LoraPart]) -> None:
+        if parts:
+            self._loras[slot] = pack_lora(parts, self._weight.struct.n, self._kernels.dtype, self._kernels.lora_arena)
+            self._slots[slot] = self._loras[slot].struct
+        else:
+            self._slots[slot] = abi.Lora()
+            self._loras.pop(slot, None)
+
+    def apply(self, out: Tensor, x: Tensor, slots: Tensor | None = None) -> None:
+        loras = ctypes.addressof(self._slots), _address(slots)
+        rounds = self._kernels.dtype == torch.bfloat16
+        self._kernels.call(abi.Linear(_rows(out), _rows(x), self._weight.struct, _address(self._bias), *loras, rounds))
+
+    def lookup(self, out: Tensor, ids: Tensor) -> None:
+        self._kernels.call(abi.Lookup(_rows(out), self._weight.struct, ids.data_ptr()))
+
+
+class CpuKernels:
+    device = torch.device("cpu")
+
+    def __init__(self, level: str, dtype: torch.dtype) -> None:
+        self.name, self.dtype = level, dtype
+        self.weight_arena, self.lora_arena = Arena(), Arena()
+        self._level = abi.LEVELS.index(level)
+        self._recording: list[abi.Arguments] | None = None
+
+    def call(self, arguments: abi.Arguments) -> None:
+        if self._recording is None:
+            Program(self._level, [arguments])()
+        else:
+            self._recording.append(arguments)
+
+    def capture(self, step: Callable[[], None]) -> Program:
+        self._recording = []
+        try:
+            step()
+            return Program(self._level, self._recording, owner=step)
+        finally:
+            self._recording = None
+
+    def buffer(self, rows: int, width: int) -> Tensor:
+        stride = width + -width % abi.PANEL
+        if stride % 256 == 0:  # such rows would compete for the same cache sets
+            stride += abi.PANEL
+        return lazy_zeros((rows, stride), torch.float32)[:, :width]
+
+    def linear(self, weight: Weight, bias: Tensor | None = None, slots: int = 1) -> CpuLinear:
+        return CpuLinear(self, weight, bias, slots)
+
+    def page_bytes(self, heads: Heads) -> int:
+        value_width = heads.dim + -heads.dim % 16
+        return PAGE_SIZE * heads.keys * (heads.dim + value_width) * self.dtype.itemsize
+
+    def cache(self, pages: int, heads: Heads) -> Tensor:
+        return lazy_zeros((pages, self.page_bytes(heads) // self.dtype.itemsize), self.dtype)
+
+    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> None:
+        added = abi.Rows() if delta is None else _rows(delta)
+        self.call(abi.AddNorm(_rows(out), _rows(residual), added, weight.data_ptr(), eps))
+
+    def rope_cache(self, qkv: Tensor, cache: Tensor, batch: Batch, heads: Heads, norms: HeadNorms | None) -> None:
+        angles = batch.cos.data_ptr(), batch.sin.data_ptr(), batch.cos.shape[1]
+        normed = (norms.query.data_ptr(), norms.key.data_ptr(), norms.eps) if norms else ()
+        self.call(abi.RopeCache(_rows(qkv), self._cache(cache, batch, heads), *angles, *normed))
+
+    def attention(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, heads: Heads, window: int) -> None:
+        self.call(abi.Attention(_rows(out), _rows(qkv), self._cache(cache, batch, heads), window))
+
+    def gated(self, out: Tensor, gate_up: Tensor) -> None:
+        self.call(abi.Gated(_rows(out), _rows(gate_up)))
+
+    def _cache(self, cache: Tensor, batch: Batch, heads: Heads) -> abi.Cache:
+        tables = batch.page_tables
+        rows = batch.positions.data_ptr(), batch.sequences.data_ptr(), tables.data_ptr(), tables.stride(0)
+        return abi.Cache(cache.data_ptr(), abi.FORMATS[self.dtype], heads.queries, heads.keys, heads.dim, *rows)

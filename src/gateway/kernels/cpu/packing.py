@@ -1,0 +1,86 @@
+"""Weights in the layouts that `csrc/interface.h` describes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from gateway.kernels.cpu import abi
+from gateway.kernels.cpu.abi import PANEL
+from gateway.kernels.host_memory import Arena
+from gateway.kernels.protocol import BLOCK_SIZE, LoraPart, Quantized, Weight
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    struct: abi.Matrix
+    memory: tuple[Tensor, ...]  # what the struct points to
+
+
+@dataclass(frozen=True)
+class PackedLora:
+    struct: abi.Lora
+    memory: tuple[Tensor, ...]
+
+
+def panels_of(tensor: Tensor) -> Tensor:
+    """[outputs, ...] as [panels, PANEL, ...], padded with zeros."""
+    if missing := -len(tensor) % PANEL:
+        tensor = torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])
+    return tensor.unflatten(0, (-1, PANEL))
+
+
+def pack(weight: Weight, arena: Arena) -> PackedMatrix:
+    return _pack_quantized(weight, arena) if isinstance(weight, Quantized) else _pack_dense(weight, arena)
+
+
+def _pack_dense(weight: Tensor, arena: Arena) -> PackedMatrix:
+    if weight.shape[1] % 2:  # the tiles take inputs two at a time
+        weight = pad(weight, (0, 1))
+    panels = panels_of(weight.contiguous())
+    if weight.dtype == torch.bfloat16:
+        panels = panels.view(torch.int32)
+    source = panels.transpose(1, 2)
+    data = arena.zeros(source.shape, source.dtype).copy_(source)
+    return PackedMatrix(abi.Matrix(data.data_ptr(), abi.FORMATS[weight.dtype], *weight.shape), (data,))
+
+
+def _pack_quantized(weight: Quantized, arena: Arena) -> PackedMatrix:
+    left, right = weight.codes[:, 0::2], weight.codes[:, 1::2]
+    halves = (left >> 4) | (right & 0xF0), (left & 0x0F) | (right << 4)  # of the even inputs, and of the odd
+    words = torch.stack([half.contiguous().view(torch.int16) for half in halves], -1).view(torch.int32)
+    words = words.view(*weight.scales.shape, BLOCK_SIZE // 8)
+    blocks = torch.cat([weight.scales.view(torch.int32)[..., None], words], -1)  # [outputs, block, scale and words]
+    source = panels_of(blocks).permute(0, 2, 3, 1)
+    data = arena.zeros(source.shape, torch.int32).copy_(source)
+    table = weight.table.clone()
+    return PackedMatrix(abi.Matrix(data.data_ptr(), abi.Q4, *weight.shape, table.data_ptr()), (data, table))
+
+
+def pack_lora(parts: Sequence[LoraPart], outputs: int, dtype: torch.dtype, arena: Arena) -> PackedLora:
+    """Stacks the parts' A, and keeps of their block-diagonal B what each panel needs."""
+    a = torch.cat([part.a for part in parts])
+    scales = torch.cat([torch.full((len(part.a),), part.scale) for part in parts])
+    rank = len(a) + len(a) % 2
+    b = torch.zeros(outputs, rank)
+    panels = -(-outputs // PANEL)
+    starts, ends = torch.full((panels,), rank), torch.zeros(panels, dtype=torch.int64)
+    column = 0
+    for part in parts:
+        rows, columns = part.b.shape
+        b[part.offset : part.offset + rows, column : column + columns] = part.b
+        touched = slice(part.offset // PANEL, -(-(part.offset + rows) // PANEL))
+        starts[touched] = starts[touched].clamp(max=column - column % 2)
+        ends[touched] = column + columns
+        column += columns
+    width = int((ends - starts).max())
+    width += width % 2
+    starts = starts.clamp(max=rank - width)
+    b = b.gather(1, starts.repeat_interleave(PANEL)[:outputs, None] + torch.arange(width))
+
+    packed_a, packed_b = _pack_dense(a.to(dtype), arena), _pack_dense(b.to(dtype), arena)
+    scales, starts = panels_of(scales.float()), starts.int()
+    struct = abi.Lora(packed_a.struct, packed_b.struct, scales.data_ptr(), starts.data_ptr())
+    return PackedLora(struct, (*packed_a.memory, *packed_b.memory, scales, starts))

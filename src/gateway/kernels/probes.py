@@ -1,0 +1,137 @@
+"""Each kernel on seeded random inputs, so that one implementation can be compared with another."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from gateway.kernels.protocol import BLOCK_SIZE, PAGE_SIZE, Batch, HeadNorms, Heads, Kernels, LoraPart, Quantized, Weight
+from gateway.kernels.reference import ReferenceKernels
+
+Probe = Callable[[Kernels], Tensor]
+
+# The largest error, as a share of the largest output.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+
+
+class _Inputs:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator)
+
+    def integers(self, end: int, *shape: int) -> Tensor:
+        return torch.randint(end, shape, generator=self._generator, dtype=torch.int32)
+
+    def shuffled(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=self._generator, dtype=torch.int32)
+
+    def activations(self, rows: int, width: int) -> Tensor:
+        return self._kernels.buffer(rows, width).copy_(self.normal(rows, width))
+
+    def norm_weight(self, width: int) -> Tensor:
+        return (1 + self.normal(width) / 4).to(self._kernels.device)
+
+
+def linear(
+    kernels: Kernels,
+    rows: int,
+    outputs: int,
+    inputs: int,
+    stored: torch.dtype | None = None,
+    quantized: bool = False,
+    ranks: Sequence[int] = (),
+) -> Tensor:
+    """Each of `ranks` is an adapter on a projection fused from three, of which some adapters skip the middle one."""
+    random = _Inputs(kernels)
+    weight: Weight = random.normal(outputs, inputs).to(stored or kernels.dtype)
+    if quantized:
+        codes = random.integers(256, outputs, inputs // 2).byte()
+        weight = Quantized(codes, random.normal(outputs, inputs // BLOCK_SIZE).abs(), random.normal(16))
+    product = kernels.linear(weight, random.normal(outputs), slots=len(ranks) + 1)
+    borders = [0, outputs // 2, 3 * outputs // 4, outputs]
+    for slot, rank in enumerate(ranks, 1):
+        spans = [(borders[i], borders[i + 1]) for i in range(0, 3, 1 + slot % 2) if borders[i] < borders[i + 1]]
+        parts = [LoraPart(random.normal(rank, inputs), random.normal(b - a, rank), rank**-0.5, a) for a, b in spans]
+        product.set_lora(slot, parts)
+    slots = random.integers(len(ranks) + 1, rows)
+    slots[rows // 2 :] = len(ranks)  # a long run too, as a prefill has
+    out = random.activations(rows, outputs)
+    product.apply(out, random.activations(rows, inputs), slots.to(kernels.device))
+    return out
+
+
+def lookup(kernels: Kernels, rows: int, vocabulary: int, width: int, stored: torch.dtype | None = None) -> Tensor:
+    random = _Inputs(kernels)
+    table = kernels.linear(random.normal(vocabulary, width).to(stored or kernels.dtype))
+    out = random.activations(rows, width)
+    table.lookup(out, random.integers(vocabulary, rows).to(kernels.device))
+    return out
+
+
+def add_norm(kernels: Kernels, rows: int, width: int, add: bool = True) -> Tensor:
+    random = _Inputs(kernels)
+    out, residual, delta = (random.activations(rows, width) for _ in range(3))
+    kernels.add_norm(out, residual, delta if add else None, random.norm_weight(width), 1e-2)
+    return torch.cat([out, residual])
+
+
+def gated(kernels: Kernels, rows: int, width: int, spread: float = 3.0) -> Tensor:
+    random = _Inputs(kernels)
+    out = random.activations(rows, width)
+    kernels.gated(out, random.activations(rows, 2 * width).mul_(spread))
+    return out
+
+
+def attention(
+    kernels: Kernels,
+    heads: Heads,
+    steps: Sequence[Sequence[int]],
+    rotated: int | None = None,
+    normed: bool = False,
+    window: int = 0,
+) -> Tensor:
+    """`steps` lists how many rows each sequence adds in each step. The pages start out full of NaN."""
+    random = _Inputs(kernels)
+    sequences, pages = len(steps[0]), max(map(sum, zip(*steps, strict=True))) // PAGE_SIZE + 1
+    cache = kernels.cache(sequences * pages, heads).fill_(torch.nan)
+    tables = random.shuffled(sequences * pages).view(sequences, pages)
+    norms = HeadNorms(random.norm_weight(heads.dim), random.norm_weight(heads.dim), 1e-2) if normed else None
+    lengths, outputs = [0] * sequences, []
+    for counts in steps:
+        rows = [(s, lengths[s] + i) for s, count in enumerate(counts) for i in range(count)]
+        lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
+        owners, positions = torch.tensor(rows, dtype=torch.int32).T.contiguous()
+        angles, zeros = random.normal(len(rows), (rotated or heads.dim) // 2), torch.zeros_like(owners)
+        tensors = zeros, positions, owners, zeros, tables, angles.cos(), angles.sin()
+        batch = Batch(*(tensor.to(kernels.device) for tensor in tensors))
+        qkv = random.activations(len(rows), (heads.queries + 2 * heads.keys) * heads.dim)
+        outputs.append(random.activations(len(rows), heads.queries * heads.dim))
+        kernels.rope_cache(qkv, cache, batch, heads, norms)
+        kernels.attention(outputs[-1], qkv, cache, batch, heads, window)
+    return torch.cat(outputs)
+
+
+def error(kernels: Kernels, probe: Probe) -> float:
+    """How far `kernels` are from the reference, as a share of the largest output. NaN if either gives one."""
+    expected = probe(ReferenceKernels(kernels.device, kernels.dtype)).float()
+    return float((probe(kernels).float() - expected).abs().max() / expected.abs().max())
+
+
+_AT_LOAD: dict[str, Probe] = {
+    "dense product": functools.partial(linear, rows=19, outputs=72, inputs=320, ranks=(4, 16)),
+    "4-bit product": functools.partial(linear, rows=19, outputs=72, inputs=320, quantized=True),
+    "4-bit product of one row": functools.partial(linear, rows=1, outputs=72, inputs=320, quantized=True),
+    "embedding": functools.partial(lookup, rows=5, vocabulary=70, width=48),
+    "norm": functools.partial(add_norm, rows=5, width=72),
+    "gated activation": functools.partial(gated, rows=5, width=72),
+    "attention": functools.partial(attention, heads=Heads(6, 2, 64), steps=[(70, 3), (1, 1)], normed=True),
+}
+
+
+def mismatches(kernels: Kernels) -> list[str]:
+    """The kernels that disagree with the reference."""
+    return [name for name, probe in _AT_LOAD.items() if not error(kernels, probe) <= TOLERANCE[kernels.dtype]]

@@ -1,0 +1,1 @@
+"""The decoder, the sampler, and the runner that joins them."""

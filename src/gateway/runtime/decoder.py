@@ -1,0 +1,82 @@
+"""The Llama family's decoder. Its members differ only in the data below."""
+
+from dataclasses import dataclass, fields
+
+from torch import Tensor
+
+from gateway.kernels.protocol import Batch, HeadNorms, Heads, Kernels, Linear
+from gateway.runtime.rope import Rope
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    heads: Heads
+    eps: float
+    rope: Rope
+    windows: list[int]  # by layer; 0 sees the whole sequence
+    context_length: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Linear
+    head_norms: HeadNorms | None
+    output: Linear
+    mlp_norm: Tensor
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The buffers that every layer of every step reuses."""
+
+    residual: Tensor
+    hidden: Tensor
+    delta: Tensor
+    qkv: Tensor
+    attended: Tensor
+    gate_up: Tensor
+    gated: Tensor
+
+    @classmethod
+    def allocate(cls, kernels: Kernels, shape: Architecture, rows: int) -> "Activations":
+        hidden, mlp, heads = shape.hidden_size, shape.mlp_size, shape.heads
+        qkv, attended = (heads.queries + 2 * heads.keys) * heads.dim, heads.queries * heads.dim
+        return cls(*(kernels.buffer(rows, width) for width in (hidden, hidden, hidden, qkv, attended, 2 * mlp, mlp)))
+
+    def first(self, rows: int) -> "Activations":
+        return Activations(*(getattr(self, field.name)[:rows] for field in fields(self)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoder:
+    kernels: Kernels
+    shape: Architecture
+    embedding: Linear
+    layers: list[Layer]
+    norm: Tensor
+    head: Linear
+
+    def forward(self, batch: Batch, x: Activations, caches: list[Tensor]) -> None:
+        """Leaves in `x.hidden` what the head turns into logits."""
+        kernels, heads, eps = self.kernels, self.shape.heads, self.shape.eps
+        self.embedding.lookup(x.residual, batch.tokens)
+        delta = None
+        for layer, cache, window in zip(self.layers, caches, self.shape.windows, strict=True):
+            kernels.add_norm(x.hidden, x.residual, delta, layer.attention_norm, eps)
+            layer.qkv.apply(x.qkv, x.hidden, batch.slots)
+            kernels.rope_cache(x.qkv, cache, batch, heads, layer.head_norms)
+            kernels.attention(x.attended, x.qkv, cache, batch, heads, window)
+            layer.output.apply(x.delta, x.attended, batch.slots)
+
+            kernels.add_norm(x.hidden, x.residual, x.delta, layer.mlp_norm, eps)
+            layer.gate_up.apply(x.gate_up, x.hidden, batch.slots)
+            kernels.gated(x.gated, x.gate_up)
+            layer.down.apply(x.delta, x.gated, batch.slots)
+            delta = x.delta
+        kernels.add_norm(x.hidden, x.residual, delta, self.norm, eps)

@@ -1,0 +1,1 @@
+"""A model's name to its engine and adapter; the engines' processes."""

@@ -1,0 +1,124 @@
+"""Every C kernel against the reference, at each instruction level of this machine."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+
+from gateway.kernels import probes
+from gateway.kernels.cpu import abi
+from gateway.kernels.cpu.kernels import CpuKernels
+from gateway.kernels.protocol import Heads, LoraPart, Quantized
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.fixture(params=itertools.product(abi.supported_levels(), DTYPES), ids=lambda p: f"{p[0]}-{p[1]}")
+def kernels(request):
+    return CpuKernels(*request.param)
+
+
+def check(kernels, probe, **shape):
+    assert probes.error(kernels, partial(probe, **shape)) <= probes.TOLERANCE[kernels.dtype], shape
+
+
+def test_this_machine_has_a_level():
+    assert "avx2" in abi.supported_levels()
+
+
+def test_dense_products(kernels):
+    for rows in [*range(1, 11), 17, 75]:
+        for outputs, inputs in [(1, 1), (31, 7), (33, 258), (96, 515)]:
+            check(kernels, probes.linear, rows=rows, outputs=outputs, inputs=inputs)
+    check(kernels, probes.linear, rows=203, outputs=70, inputs=4096)  # several blocks of rows
+
+
+@pytest.mark.parametrize("level", abi.supported_levels())
+@pytest.mark.parametrize("stored", DTYPES[1:])
+def test_float32_widens_16_bit_weights_exactly(level, stored):
+    kernels = CpuKernels(level, torch.float32)
+    for rows in (1, 2, 5, 19):
+        check(kernels, probes.linear, rows=rows, outputs=45, inputs=301, stored=stored, ranks=(3,))
+    check(kernels, probes.lookup, rows=9, vocabulary=45, width=13, stored=stored)
+
+
+def test_4_bit_products(kernels):
+    for rows in [*range(1, 11), 17, 75]:
+        for outputs, inputs in [(1, 64), (31, 128), (33, 192), (96, 704)]:
+            check(kernels, probes.linear, rows=rows, outputs=outputs, inputs=inputs, quantized=True)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_each_rows_own_lora(kernels, quantized):
+    for rows, outputs, ranks in itertools.product([1, 7, 170], [2, 45, 128, 1100], [(1,), (3, 16, 8), (7, 70)]):
+        inputs = 128 if quantized else 77
+        check(kernels, probes.linear, rows=rows, outputs=outputs, inputs=inputs, quantized=quantized, ranks=ranks)
+
+
+def test_lookup(kernels):
+    for vocabulary, width in [(1, 1), (33, 7), (100, 64)]:
+        check(kernels, probes.lookup, rows=40, vocabulary=vocabulary, width=width)
+
+
+def test_add_norm(kernels):
+    for rows, width, add in itertools.product([1, 5], [1, 15, 64, 577], [False, True]):
+        check(kernels, probes.add_norm, rows=rows, width=width, add=add)
+
+
+def test_gated(kernels):
+    for rows, width, spread in itertools.product([1, 5], [3, 15, 64, 577], [1, 100]):
+        check(kernels, probes.gated, rows=rows + 4, width=width, spread=spread)
+
+
+@pytest.mark.parametrize(
+    "heads", [Heads(1, 1, 2), Heads(6, 2, 20), Heads(7, 1, 64), Heads(4, 4, 96), Heads(8, 2, 128), Heads(5, 1, 72)], ids=str
+)
+def test_rope_and_attention(kernels, heads):
+    steps = [(1, 16, 33, 150), (1, 1, 0, 27), (14, 1, 1, 1), (1, 1, 1, 1)]
+    for window in (0, 1, 7, 40):
+        check(kernels, probes.attention, heads=heads, steps=steps, window=window)
+    check(kernels, probes.attention, heads=heads, steps=steps, rotated=max(2, heads.dim * 3 // 4), normed=True)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_any_number_of_threads_gives_the_same_bits(kernels, threads):
+    def results():
+        product = probes.linear(kernels, rows=40, outputs=300, inputs=128, ranks=(4, 8))
+        return product, probes.attention(kernels, Heads(4, 2, 16), [(30, 5), (1, 1)])
+
+    expected, usual = results(), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert all(map(torch.equal, results(), expected))
+    finally:
+        torch.set_num_threads(usual)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_row_has_the_same_bits_in_any_batch(kernels, quantized):
+    torch.manual_seed(0)
+    weight = torch.randn(70, 704).to(kernels.dtype)
+    if quantized:
+        weight = Quantized(torch.randint(256, (70, 352), dtype=torch.uint8), torch.rand(70, 11), torch.randn(16))
+    product = kernels.linear(weight, slots=2)
+    product.set_lora(1, [LoraPart(torch.randn(8, 704), torch.randn(70, 8), 0.5)])
+    x, slots = kernels.buffer(40, 704).normal_(), torch.ones(40, dtype=torch.int32)
+    whole, part = kernels.buffer(40, 70), kernels.buffer(40, 70)
+    product.apply(whole, x, slots)
+    for rows in range(1, 18):
+        product.apply(part[:rows], x[:rows], slots)
+        assert torch.equal(part[:rows], whole[:rows])
+
+
+def test_a_recording_reads_new_inputs_and_new_adapters(kernels):
+    product = kernels.linear(torch.eye(4, dtype=kernels.dtype), slots=2)
+    x, out, slots = kernels.buffer(1, 4), kernels.buffer(1, 4), torch.ones(1, dtype=torch.int32)
+    replay = kernels.capture(lambda: product.apply(out, x, slots))
+    x.fill_(1)
+    product.set_lora(1, [LoraPart(torch.ones(1, 4), torch.ones(2, 1), 0.5, offset=2)])
+    replay()
+    assert out.tolist() == [[1, 1, 3, 3]]
+    product.set_lora(1, [])
+    replay()
+    assert out.tolist() == [[1, 1, 1, 1]]
