@@ -72,7 +72,9 @@ def test_gated(kernels):
 
 
 @pytest.mark.parametrize(
-    "heads", [Heads(1, 1, 2), Heads(6, 2, 20), Heads(7, 1, 64), Heads(4, 4, 96), Heads(8, 2, 128), Heads(5, 1, 72)], ids=str
+    "heads",
+    [Heads(1, 1, 2), Heads(6, 2, 20), Heads(7, 1, 64), Heads(4, 4, 96), Heads(8, 2, 128), Heads(5, 1, 72)],
+    ids=str,
 )
 def test_rope_and_attention(kernels, heads):
     steps = [(1, 16, 33, 150), (1, 1, 0, 27), (14, 1, 1, 1), (1, 1, 1, 1)]

@@ -92,6 +92,8 @@ def _repacked(codes: Tensor, state: Any) -> Weight:
         state.dtype = torch.float32
         dense: Tensor = functional.dequantize_4bit(codes, state)
         return dense
-    scales = functional.dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    scales = (
+        functional.dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    )
     scales = scales.float().view(outputs, -1).repeat_interleave(state.blocksize // BLOCK_SIZE, 1)
     return Quantized(codes.view(outputs, inputs // 2), scales, state.code.float())

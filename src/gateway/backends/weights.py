@@ -37,7 +37,9 @@ class DecoderLoader:
                 f"{self._checkpoint.folder} has tensors that its config has no place for: {name_some(unused)}. "
                 "Mend the config, or save the model again without them."
             )
-        return Decoder(kernels=self._kernels, shape=self._shape, embedding=embedding, layers=layers, norm=norm, head=head)
+        return Decoder(
+            kernels=self._kernels, shape=self._shape, embedding=embedding, layers=layers, norm=norm, head=head
+        )
 
     def _layer(self, index: int) -> Layer:
         prefix, shape = f"model.layers.{index}", self._shape
@@ -75,7 +77,10 @@ class DecoderLoader:
     def _joined(self, parts: list[Weight]) -> Weight:
         quantized = [part for part in parts if isinstance(part, Quantized)]
         if len(quantized) == len(parts):
-            codes, scales = torch.cat([part.codes for part in quantized]), torch.cat([part.scales for part in quantized])
+            codes, scales = (
+                torch.cat([part.codes for part in quantized]),
+                torch.cat([part.scales for part in quantized]),
+            )
             return Quantized(codes, scales, quantized[0].table)
         dense = [self._stored(part.decode() if isinstance(part, Quantized) else part).cpu() for part in parts]
         return torch.cat(dense) if len(dense) > 1 else dense[0]

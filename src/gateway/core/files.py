@@ -13,7 +13,12 @@ from gateway.core.errors import LoadError
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+MODEL_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 def read_text(path: Path) -> str:
@@ -56,7 +61,13 @@ def clean_view(folder: Path) -> Iterator[Path]:
 
     transformers can't read a byte-order mark, and takes a merged model with a leftover adapter config for an adapter.
     """
-    edited = (CONFIG, "generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+    edited = (
+        CONFIG,
+        "generation_config.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "chat_template.jinja",
+    )
     marks = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     marked = [name for name in edited if (folder / name).is_file() and (folder / name).read_bytes().startswith(marks)]
     leftover = (folder / ADAPTER_CONFIG).is_file() and not is_adapter(folder)

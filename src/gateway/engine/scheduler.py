@@ -52,7 +52,9 @@ class Scheduler:
         sequence = chunk.sequence
         sequence.computed = chunk.end
         sequence.scored += len(outcome.prompt_logprobs)
-        event = Event(sequence.request.id, outcome.token, outcome.logprobs, outcome.prompt_logprobs, error=outcome.error)
+        event = Event(
+            sequence.request.id, outcome.token, outcome.logprobs, outcome.prompt_logprobs, error=outcome.error
+        )
         if not chunk.is_last and not event.prompt_logprobs and not event.error:
             return None
         if not sequence.generated:

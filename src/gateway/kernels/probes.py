@@ -6,7 +6,17 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from gateway.kernels.protocol import BLOCK_SIZE, PAGE_SIZE, Batch, HeadNorms, Heads, Kernels, LoraPart, Quantized, Weight
+from gateway.kernels.protocol import (
+    BLOCK_SIZE,
+    PAGE_SIZE,
+    Batch,
+    HeadNorms,
+    Heads,
+    Kernels,
+    LoraPart,
+    Quantized,
+    Weight,
+)
 from gateway.kernels.reference import ReferenceKernels
 
 Probe = Callable[[Kernels], Tensor]

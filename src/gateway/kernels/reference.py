@@ -31,7 +31,7 @@ def _rotate(x: Tensor, batch: Batch) -> Tensor:
 
 
 def _split(qkv: Tensor, heads: Heads) -> Sequence[Tensor]:
-    return qkv.unflatten(1, (-1, heads.dim)).split_with_sizes([heads.queries, heads.keys, heads.keys], 1)
+    return qkv.view(len(qkv), -1, heads.dim).split_with_sizes([heads.queries, heads.keys, heads.keys], 1)
 
 
 class ReferenceLinear:
@@ -112,7 +112,9 @@ class ReferenceKernels:
             positions = batch.positions[rows]
             length = int(positions[-1]) + 1
             pages = batch.page_tables[sequence, : -(-length // PAGE_SIZE)]
-            keys, values = cache[pages].flatten(0, 1)[:length].to(qkv.dtype).permute(1, 2, 0, 3)  # [head, position, dim]
+            keys, values = (
+                cache[pages].flatten(0, 1)[:length].to(qkv.dtype).permute(1, 2, 0, 3)
+            )  # [head, position, dim]
             distance = positions[:, None] - torch.arange(length, device=self.device)
             visible = (distance >= 0) & (distance < (window or length))
             attended = functional.scaled_dot_product_attention(

@@ -38,5 +38,7 @@ class StepInputs:
         if self._rows is not self._host_rows:
             self._rows.copy_(self._host_rows)
             self._tables[: len(chunks)].copy_(self._host_tables[: len(chunks)])
-        self._rope.fill(self._cos[:rows], self._sin[:rows], self._rows[_POSITIONS, :rows], self._rows[_LONG_ROPE, :rows])
+        self._rope.fill(
+            self._cos[:rows], self._sin[:rows], self._rows[_POSITIONS, :rows], self._rows[_LONG_ROPE, :rows]
+        )
         return rows

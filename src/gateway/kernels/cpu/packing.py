@@ -29,7 +29,7 @@ def panels_of(tensor: Tensor) -> Tensor:
     """[outputs, ...] as [panels, PANEL, ...], padded with zeros."""
     if missing := -len(tensor) % PANEL:
         tensor = torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])
-    return tensor.unflatten(0, (-1, PANEL))
+    return torch.unflatten(tensor, 0, (-1, PANEL))
 
 
 def pack(weight: Weight, arena: Arena) -> PackedMatrix:

@@ -1,0 +1,48 @@
+"""The ASGI application."""
+
+import secrets
+from typing import Any
+
+from litestar import Litestar, Router, get
+from litestar.connection import ASGIConnection
+from litestar.di import Provide
+from litestar.handlers import BaseRouteHandler
+from litestar.types import Guard, Message, Scope
+
+from gateway.api import openai
+from gateway.api.errors import MAX_BODY_BYTES, error_response
+from gateway.core.errors import Unauthorized
+from gateway.service.registry import Registry
+
+
+def create_app(registry: Registry, api_key: str | None = None) -> Litestar:
+    guarded = Router("/", route_handlers=[openai.router], guards=[_bearer_guard(api_key)] if api_key else [])
+    return Litestar(
+        route_handlers=[health, guarded],
+        dependencies={"registry": Provide(lambda: registry, sync_to_thread=False)},
+        exception_handlers={Exception: error_response},
+        before_send=[_add_request_id],
+        request_max_body_size=MAX_BODY_BYTES,
+        openapi_config=None,
+        logging_config=None,
+    )
+
+
+@get("/health")
+async def health(registry: Registry) -> dict[str, str]:
+    registry.check_health()
+    return {"status": "ok"}
+
+
+def _bearer_guard(api_key: str) -> Guard:
+    async def guard(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
+        scheme, _, given = connection.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode("latin-1"), api_key.encode()):
+            raise Unauthorized("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+
+    return guard
+
+
+async def _add_request_id(message: Message, scope: Scope) -> None:
+    if message["type"] == "http.response.start":
+        message["headers"] = [*message["headers"], (b"x-request-id", b"req_" + secrets.token_hex(12).encode())]

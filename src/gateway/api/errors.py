@@ -1,0 +1,45 @@
+"""Every failure as OpenAI's error body, with the headers that tell an SDK whether to retry."""
+
+import logging
+from typing import Any
+
+from litestar import Request, Response
+from litestar.exceptions import HTTPException
+
+from gateway.core.errors import RequestError, StillLoading
+from gateway.wire.openai import ErrorBody, error_body
+
+log = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 32 << 20
+
+
+class InternalError(RequestError):
+    status = 500
+    code = "internal_error"
+
+
+def as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    log.error("a request failed", exc_info=error)
+    return InternalError("The server failed on this request. Its log has the details.")
+
+
+def error_response(request: Request[Any, Any, Any], error: Exception) -> Response[ErrorBody]:
+    if isinstance(error, HTTPException) and error.status_code < 500:
+        route = f"{request.method} {request.scope['path']}"
+        message = {
+            404: f"There is no route {route}. A client's base URL should end in /v1.",
+            405: f"{route} is not allowed: that route takes another method.",
+            413: f"The request's body is larger than {MAX_BODY_BYTES >> 20} MiB. Split it.",
+        }.get(error.status_code, error.detail)
+        return Response(error_body(error.status_code, message), status_code=error.status_code, headers=error.headers)
+    if isinstance(error, HTTPException) and not request.is_connected:  # it left while sending its body
+        return Response(error_body(400, "The request was cut short."), status_code=400)
+    known = as_request_error(error)
+    headers = {"retry-after": "5"} if isinstance(known, StillLoading) else {"x-should-retry": "false"}
+    if known.status == 401:
+        headers["www-authenticate"] = "Bearer"
+    body = error_body(known.status, str(known), known.param, known.code)
+    return Response(body, status_code=known.status, headers=headers)

@@ -1,0 +1,65 @@
+"""Answers that stop when their client leaves.
+
+Litestar watches for that only while streaming, and then leaves the generator open; so both are done here.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from litestar.response.base import ASGIResponse
+from litestar.types import Receive, Send
+
+T = TypeVar("T")
+
+KEEP_ALIVE_SECONDS = 15.0
+
+
+async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) -> T | None:
+    """The result of `work`; or None, with the work cancelled. The request's body must have been read."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(watch())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        return working.result() if working.done() else None
+    finally:
+        working.cancel()
+        watching.cancel()
+
+
+class EventStream(ASGIResponse):
+    """Server-sent events that are already framed, with comments to keep a silent connection open."""
+
+    _should_set_content_length = False
+
+    def __init__(self, events: AsyncGenerator[bytes]) -> None:
+        super().__init__(
+            media_type="text/event-stream", headers={"cache-control": "no-cache", "x-accel-buffering": "no"}
+        )
+        self._events = events
+
+    async def send_body(self, send: Send, receive: Receive) -> None:
+        await unless_disconnected(receive, self._send_events(send))
+
+    async def _send_events(self, send: Send) -> None:
+        async def write(data: bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": data, "more_body": more})
+
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                await write(b": keep-alive\n\n")
+
+        comments = asyncio.create_task(keep_alive())
+        try:
+            async with aclosing(self._events) as events:
+                async for data in events:
+                    await write(data)
+        finally:
+            comments.cancel()
+        await write(b"", more=False)

@@ -1,0 +1,58 @@
+"""How a model is served, in words."""
+
+from gateway.core.calls import Conversation
+from gateway.core.errors import RequestError
+from gateway.service.model import ServedModel
+
+
+def backend(model: ServedModel) -> str:
+    info = model.info
+    if info.why_fallback:
+        return f"transformers (the slower fallback: {info.why_fallback})"
+    return "lora" if model.plan.adapter else info.backend
+
+
+def weights(model: ServedModel) -> str:
+    info = model.info
+    return f"{info.quantization}, computed in {info.dtype}" if info.quantization else info.dtype
+
+
+def base_note(model: ServedModel) -> str | None:
+    """An adapter's files don't say how its base was quantized in training."""
+    if not model.plan.adapter or model.info.quantization:
+        return None
+    return "the base is not quantized; for an adapter trained with QLoRA, use --quantize nf4"
+
+
+def summary(model: ServedModel) -> str:
+    on = f" on {model.plan.base_name}" if model.plan.adapter else ""
+    info = model.info
+    return f"{model.plan.name}: {backend(model)}{on}; {weights(model)}; {info.device}, {info.kernels} kernels"
+
+
+def details(model: ServedModel) -> str:
+    plan, info, text = model.plan, model.info, model.text
+    stops = [
+        f"{token} {text.tokenizer.token_bytes(token).decode(errors='replace')!r}" for token in sorted(model.stop_ids)
+    ]
+    folds = " (system text goes into the user's turn)" if text.template.folds_system else ""
+    lines = {
+        "aliases": ", ".join(plan.manifest.aliases),
+        "backend": backend(model),
+        "base": f"{plan.base_name} ({info.architecture})",
+        "adapter": plan.adapter and info.adapters[plan.adapter.digest],
+        "weights": weights(model),
+        "note": base_note(model),
+        "runs on": f"{info.device}, {info.kernels} kernels",
+        "context": f"{model.context_length} tokens; the cache holds {model.cache_tokens}",
+        "defaults": ", ".join(f"{name} {value!r}" for name, value in text.defaults.given().items()),
+        "template": text.template.origin + folds,
+        "stops at": ", ".join([*stops, *map(repr, text.template.stops)]),
+    }
+    sample = Conversation([{"role": "user", "content": "Hello"}])
+    try:
+        ids = text.template.encode(sample)
+        lines |= {"prompt": repr(text.tokenizer.decode(ids)), "ids": str(ids)}
+    except RequestError as error:
+        lines["prompt"] = str(error)
+    return "\n".join([plan.name, *(f"  {label:<9} {value}" for label, value in lines.items() if value)])

@@ -1,0 +1,83 @@
+"""`gateway serve`: listens first, so that /health can say that the models are loading."""
+
+import asyncio
+import errno
+import ipaddress
+import json
+import logging
+import shlex
+import socket
+
+import uvicorn
+
+from gateway.api.app import create_app
+from gateway.cli import console, report
+from gateway.config.settings import Settings
+from gateway.core.errors import LoadError
+from gateway.service.registry import Registry
+
+log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, registry: Registry, api_key: str | None) -> None:
+        app = create_app(registry, api_key)
+        # Longer than the clients' own 5 s, or they would now and then reuse a connection just as it closes.
+        timeouts = {"timeout_keep_alive": 75, "timeout_graceful_shutdown": 5}
+        super().__init__(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", **timeouts))  # type: ignore[arg-type]
+        self.registry = registry
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self.registry.close()  # first, so that open streams end with an error and don't hold up the exit
+        await super().shutdown(sockets)
+
+
+def listen(host: str, port: int, open_to_all: bool) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        if not open_to_all and not ipaddress.ip_address(address[0]).is_loopback:
+            raise LoadError(f"--host {host} would let anyone use the server. Set GATEWAY_API_KEY, or pass --no-auth.")
+        return socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise LoadError(
+                f"port {port} is taken on {host}. Stop what uses it, or choose another with --port."
+            ) from None
+        raise LoadError(f"can't listen on {host}, port {port}: {error}. Check --host and --port.") from None
+
+
+async def serve(settings: Settings, listener: socket.socket, api_key: str | None) -> None:
+    registry = Registry(settings)
+    server = _Server(registry, api_key)
+
+    async def load() -> None:
+        try:
+            await registry.start(console.show_progress)
+        except Exception:
+            server.should_exit = True
+            raise
+        _announce(registry, listener, bool(api_key))
+
+    loading = asyncio.create_task(load())
+    try:
+        await server.serve([listener])
+        if loading.done():
+            loading.result()
+    finally:
+        loading.cancel()
+        await registry.close()
+
+
+def _announce(registry: Registry, listener: socket.socket, has_key: bool) -> None:
+    models = registry.models
+    for model in models:
+        log.info("%s", report.summary(model))
+    for base, note in {model.plan.base_name: note for model in models if (note := report.base_note(model))}.items():
+        log.info("%s: %s", base, note)
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+    body = {"model": models[0].plan.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 50}
+    key = ' -H "Authorization: Bearer $GATEWAY_API_KEY"' if has_key else ""
+    print(f"Serving at {url}. Try: curl {url}/chat/completions{key} -d {shlex.quote(json.dumps(body))}", flush=True)

@@ -1,0 +1,61 @@
+"""What a model's own files say about generating."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gateway.core.calls import Options
+from gateway.core.errors import LoadError
+from gateway.core.files import CONFIG, read_json
+
+log = logging.getLogger(__name__)
+
+_FILE = "generation_config.json"
+_OPTIONS = {  # transformers' names, and ours
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "stop_strings": "stop",
+}
+_NOT_APPLIED = {  # with the value that changes nothing
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(
+        ("no_repeat_ngram_size", "penalty_alpha", "epsilon_cutoff", "eta_cutoff", "min_length", "top_h"), 0
+    ),
+    **dict.fromkeys(("bad_words_ids", "force_words_ids", "sequence_bias", "suppress_tokens"), 0),
+    **dict.fromkeys(("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "dola_layers"), 0),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config"), 0),
+}
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    options: Options
+    eos_ids: frozenset[int]
+
+
+def read_generation_config(folders: list[Path]) -> GenerationConfig:
+    """`folders` are the base's, then the adapter's. The later options win; all end-of-turn ids count."""
+    options, eos_ids = Options(), set()
+    for folder in folders:
+        config, generation = (read_json(p) if p.is_file() else {} for p in (folder / CONFIG, folder / _FILE))
+        for source in (config, config.get("text_config") or {}, generation):
+            ids = source.get("eos_token_id")
+            eos_ids |= {token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)}
+        options = _options(generation, folder / _FILE).over(options)
+    return GenerationConfig(options, frozenset(eos_ids))
+
+
+def _options(raw: dict[str, Any], path: Path) -> Options:
+    if names := [key for key, neutral in _NOT_APPLIED.items() if raw.get(key) and raw[key] != neutral]:
+        log.warning("%s sets %s, which this server does not apply", path, ", ".join(names))
+    given = {ours: raw[theirs] for theirs, ours in _OPTIONS.items() if raw.get(theirs) is not None}
+    if raw.get("do_sample") is False:
+        given["temperature"] = 0
+    try:
+        return msgspec.convert(given, Options, strict=False)
+    except msgspec.ValidationError as error:
+        raise LoadError(f"{path}: {str(error).replace('$.', '')}. Mend or remove that key.") from None

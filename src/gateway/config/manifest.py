@@ -1,0 +1,104 @@
+"""A manifest: one model's settings, in TOML."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gateway.config.settings import check_device
+from gateway.core.calls import Options
+from gateway.core.errors import LoadError
+from gateway.core.files import read_text
+from gateway.core.specs import Backend, Dtype, Quantize
+
+BUILT_IN_TEMPLATES = ("alpaca", "plain")
+
+Text = Annotated[str, Meta(min_length=1)]
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    """None stands for the command line's setting, or else the model's own."""
+
+    model: Text | None = None
+    adapter: Text | None = None
+    quantize: Quantize | Literal["none"] | None = None
+    double_quant: bool = True
+    dtype: Dtype | None = None
+    device: str | None = None
+    template: Text | None = None
+    system: str | None = None
+    aliases: list[Text] = []
+    context_length: Annotated[int, Meta(ge=2)] | None = None
+    default: bool = False
+    trust_remote_code: bool | None = None
+    backend: Backend = "auto"
+    defaults: Options = msgspec.field(default_factory=Options)
+
+
+_CHOICES = {"quantize": (*get_args(Quantize), "none"), "dtype": get_args(Dtype), "backend": get_args(Backend)}
+
+
+def read_manifest(path: Path) -> Manifest:
+    """Its paths come back absolute; a hub id stays as it is."""
+    text = read_text(path)
+    try:
+        manifest = _parse(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        hint = " In double quotes, write a path with forward slashes." if "\\" in text else ""
+        hint = ' Use straight quotes: "…".' if any(quote in text for quote in "\u201c\u201d\u2018\u2019") else hint
+        raise LoadError(f"{path} is not valid TOML: {error}.{hint}") from None
+    except msgspec.ValidationError as error:
+        raise LoadError(f"{path}: {str(error).replace('$.', '').replace(' | null', '')}.") from None
+    except LoadError as error:
+        raise LoadError(f"{path}: {error}") from None
+
+    folder, template = path.absolute().parent, manifest.template
+    return msgspec.structs.replace(
+        manifest,
+        model=manifest.model and locate(manifest.model, folder),
+        adapter=manifest.adapter and locate(manifest.adapter, folder),
+        template=template if template in (None, *BUILT_IN_TEMPLATES) else str(_joined(folder, str(template))),
+    )
+
+
+def locate(reference: str, folder: Path) -> str:
+    """The absolute path, if `reference` exists in `folder` or can only be a path; else itself, as a hub id."""
+    path = _joined(folder, reference)
+    is_path = reference.startswith((".", "/", "~")) or reference.endswith("/") or reference.count("/") > 1
+    return str(path) if is_path or os.path.exists(path) else reference  # noqa: PTH110 (no error on a long name)
+
+
+def _joined(folder: Path, reference: str) -> Path:
+    return Path(os.path.normpath(folder / os.path.expanduser(reference)))  # noqa: PTH111 (no error on ~nobody)
+
+
+def _parse(raw: dict[str, Any]) -> Manifest:
+    if "endpoint" in raw:
+        raise LoadError("[endpoint] is not supported: this server has only the OpenAI routes. Remove it.")
+    top, defaults = Manifest.__struct_fields__, Options.__struct_fields__
+    _check_keys(raw, top, "", defaults, "under [defaults]")
+    if isinstance(raw.get("defaults"), dict):
+        _check_keys(raw["defaults"], defaults, " in [defaults]", top, "above [defaults]")
+    for key, choices in _CHOICES.items():
+        if key in raw and raw[key] not in choices:
+            raise LoadError(f"{key} must be one of {', '.join(choices)}, not {raw[key]!r}.")
+    manifest = msgspec.convert(raw, Manifest)
+    if not manifest.model and not manifest.adapter:
+        raise LoadError('it names no model. Add model = "…" or adapter = "…".')
+    if manifest.device is not None:
+        check_device(manifest.device)
+    return manifest
+
+
+def _check_keys(table: dict[str, Any], known: Collection[str], where: str, others: Collection[str], place: str) -> None:
+    for key in table:
+        if key in known:
+            continue
+        nearest = difflib.get_close_matches(key.lower(), known, n=1)
+        advice = f"Did you mean {nearest[0]!r}?" if nearest else f"The keys are: {', '.join(known)}."
+        raise LoadError(f"unknown key {key!r}{where}. {f'It belongs {place}.' if key in others else advice}")

@@ -1,0 +1,31 @@
+"""What the command line sets."""
+
+import re
+from pathlib import Path
+
+from msgspec import Struct
+
+from gateway.core.errors import LoadError
+from gateway.core.specs import Dtype, Hardware, Quantize
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    models: list[str] = []  # each [NAME=]MODEL
+    adapters: Path | None = None
+    hardware: Hardware = Hardware()
+    memory_fraction: float | None = None  # of what is free after loading, for all KV caches; None: by device
+
+    # Defaults for what a manifest leaves out.
+    device: str = "auto"
+    dtype: Dtype = "auto"
+    quantize: Quantize | None = None
+    context_length: int | None = None
+    trust_remote_code: bool = False
+
+
+def check_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise LoadError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}.")
+    return "cuda:0" if name == "cuda" else name

@@ -1,0 +1,82 @@
+"""A call to engine requests. All that can be wrong with a call is found here, before anything is sent."""
+
+import asyncio
+import hashlib
+import secrets
+from collections.abc import Iterable
+
+from gateway.core.calls import Call, Conversation, Prompt
+from gateway.core.errors import PromptTooLong, RequestError
+from gateway.core.generation import GenerationRequest, SamplingParams
+from gateway.service.choice import Choice
+from gateway.service.generation import Generation
+from gateway.service.model import ServedModel
+
+MAX_CHOICES = 4096
+
+
+async def admit(model: ServedModel, call: Call) -> Generation:
+    model.engine.check_running()
+    if len(call.prompts) * call.n > MAX_CHOICES:
+        raise RequestError(f"A request may ask for {MAX_CHOICES} choices at most (prompts times `n`). Split it.", "n")
+    _check_ids(model, call.logit_bias, "logit_bias")
+    _check_ids(model, call.stop_ids, "stop_token_ids")
+    # In a thread: a long prompt must not stall the other streams.
+    choices = await asyncio.to_thread(
+        lambda: [choice for prompt in call.prompts for choice in _choices(model, call, prompt)]
+    )
+    return Generation(model, call, choices)
+
+
+def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
+    options = call.options.over(model.text.defaults)
+    given = options.given()
+    stop, seed, wanted = (
+        given.pop("stop", []),
+        given.pop("seed", None),
+        given.pop("max_tokens", call.default_max_tokens),
+    )
+    stops = [stop] if isinstance(stop, str) else list(stop)
+
+    if isinstance(prompt, Conversation):
+        ids, param = model.text.template.encode(prompt), "messages"
+        stops += model.text.template.stops
+    else:
+        ids = model.text.tokenizer.encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
+        param = "prompt"
+    if not ids:
+        raise RequestError(f"`{param}` has no tokens. Give the model some text to go on from.", param)
+    room = model.context_length - len(ids)
+    if room < (0 if wanted == 0 else 1):
+        raise PromptTooLong(len(ids), model.context_length, param)
+    _check_ids(model, ids, param)
+
+    given |= {
+        "max_tokens": room if wanted is None else min(wanted, room),
+        "top_k": max(options.top_k or 0, 0),
+        "logit_bias": call.logit_bias,
+        "stop_ids": frozenset(call.stop_ids) | (frozenset() if call.ignore_eos else model.stop_ids),
+        "logprobs": call.logprobs,
+        "score_prompt": call.echo and call.logprobs is not None,
+    }
+    echo = None
+    if call.echo:
+        echo = prompt if isinstance(prompt, str) else model.text.tokenizer.decode(ids)
+    adapter = model.plan.adapter.digest if model.plan.adapter else None
+    requests = [
+        GenerationRequest(model.engine.new_id(), ids, SamplingParams(**given, seed=_seed(seed, index)), adapter)
+        for index in range(call.n)
+    ]
+    return [Choice(request, model.text.tokenizer, stops, echo, call.show_special_tokens) for request in requests]
+
+
+def _seed(seed: int | None, index: int) -> int:
+    if seed is None:
+        return secrets.randbits(64)
+    return int.from_bytes(hashlib.blake2b(f"{seed}:{index}".encode(), digest_size=8).digest())
+
+
+def _check_ids(model: ServedModel, ids: Iterable[int], param: str) -> None:
+    size = model.info.vocab_size
+    if (bad := next((token for token in ids if not 0 <= token < size), None)) is not None:
+        raise RequestError(f"`{param}` has the token id {bad}, but this model's ids run from 0 to {size - 1}.", param)

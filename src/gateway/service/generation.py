@@ -1,0 +1,78 @@
+"""A call that is being answered."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from gateway.core.calls import Call, Delta, Usage
+from gateway.core.errors import EngineStopped, GenerationFailed
+from gateway.core.generation import Event
+from gateway.service.choice import Choice
+from gateway.service.model import ServedModel
+
+
+class Generation:
+    def __init__(self, model: ServedModel, call: Call, choices: list[Choice]) -> None:
+        self.model_name = call.model or model.plan.name
+        self.choices = choices  # prompt by prompt, `n` each
+        self._engine, self._n = model.engine, call.n
+        self._cached = [0] * len(choices)
+
+    @property
+    def usage(self) -> Usage:
+        """So far. A prompt counts once, however many choices it has."""
+        return Usage(
+            prompt_tokens=sum(len(choice.request.prompt) for choice in self.choices[:: self._n]),
+            cached_tokens=sum(self._cached[:: self._n]),
+            completion_tokens=sum(choice.generated for choice in self.choices),
+        )
+
+    async def deltas(self) -> AsyncGenerator[list[Delta]]:
+        """Starts the work. Closing the generator cancels what is left of it."""
+        inbox: asyncio.Queue[Event | EngineStopped] = asyncio.Queue()
+        unfinished = {choice.request.id: index for index, choice in enumerate(self.choices)}
+        self._engine.submit([choice.request for choice in self.choices], inbox.put_nowait)
+        try:
+            while unfinished:
+                events = [await inbox.get()]
+                events += [inbox.get_nowait() for _ in range(inbox.qsize())]
+                deltas, failure = self._apply(events, unfinished)
+                if deltas:
+                    yield deltas
+                if failure:
+                    raise failure
+        finally:
+            self._engine.cancel(unfinished)
+
+    async def collect(self) -> list[Delta]:
+        """Each choice whole."""
+        pieces: list[list[Delta]] = [[] for _ in self.choices]
+        async with aclosing(self.deltas()) as stream:
+            async for deltas in stream:
+                for delta in deltas:
+                    pieces[delta.choice].append(delta)
+        return [
+            Delta(index, "".join(d.text for d in own), [token for d in own for token in d.scored], own[-1].finish)
+            for index, own in enumerate(pieces)
+        ]
+
+    def _apply(
+        self, events: list[Event | EngineStopped], unfinished: dict[int, int]
+    ) -> tuple[list[Delta], Exception | None]:
+        deltas: list[Delta] = []
+        for event in events:
+            if isinstance(event, EngineStopped):
+                return deltas, event if unfinished else None
+            if (index := unfinished.get(event.request)) is None:
+                continue  # it ran on past a stop string
+            if event.error:
+                return deltas, GenerationFailed(event.error)
+            self._cached[index] = max(self._cached[index], event.cached_tokens)
+            delta = Delta(index)
+            self.choices[index].advance(event, delta)
+            if delta.finish:
+                self._engine.cancel([event.request])
+                del unfinished[event.request]
+            if delta.text or delta.scored or delta.finish:
+                deltas.append(delta)
+        return deltas, None

@@ -1,0 +1,98 @@
+"""A conversation to the token ids that the model was trained on."""
+
+import inspect
+from importlib.resources import files
+from typing import Any
+
+from gateway.core.calls import Conversation, Message
+from gateway.core.errors import LoadError, RequestError, one_line
+from gateway.text.tokenizer import Tokenizer
+
+_BUILT_IN_STOPS = {"alpaca": ["\n\n### Instruction:", "### Instruction:"], "plain": ["\nUser:"]}
+_MARK = "Zq7Xv"  # text that no template has, to find in what it renders
+_USER = {"role": "user", "content": "Hello"}
+
+
+class ChatTemplate:
+    """`origin` says where the template is from; without a `source`, it names a built-in one."""
+
+    def __init__(self, tokenizer: Tokenizer, origin: str, source: str | None = None, system: str | None = None) -> None:
+        self.origin = origin
+        self._tokenizer, self._system = tokenizer, system
+        self._source = files(__package__).joinpath(f"layouts/{origin}.jinja").read_text() if source is None else source
+        # A built-in layout can't spell the model's BOS or its end of turn.
+        self._leading_ids = tokenizer.leading_ids if source is None else []
+        self.stops = _BUILT_IN_STOPS[origin] if source is None else []
+        arguments = inspect.signature(tokenizer.hf.apply_chat_template).parameters
+        self._reserved = {*arguments, "self", "messages", "conversations"}
+
+        system_first = [{"role": "system", "content": _MARK}, _USER]
+        self.folds_system = _MARK not in self._probe(system_first)
+        try:
+            rendered = self.render(Conversation([{"role": "user", "content": _MARK}]))
+        except RequestError as error:
+            if self.folds_system:  # else it merely insists on a system message
+                raise LoadError(f"the chat template ({origin}) can't be used: {error.__cause__ or error}") from None
+        else:
+            if _MARK not in rendered:
+                raise LoadError(f"the chat template ({origin}) leaves out the user's message. Have it read `messages`.")
+        self.end_of_turn = self._find_end_of_turn()
+
+    def encode(self, conversation: Conversation) -> list[int]:
+        return self._leading_ids + self._tokenizer.encode(self.render(conversation), add_special_tokens=False)
+
+    def render(self, conversation: Conversation) -> str:
+        if reserved := self._reserved & conversation.variables.keys():
+            raise RequestError(f"`chat_template_kwargs` can't set `{min(reserved)}`.", "chat_template_kwargs")
+        messages = conversation.messages
+        if self._system is not None and all(message["role"] != "system" for message in messages):
+            messages = [{"role": "system", "content": self._system}, *messages]
+        try:
+            return self._apply(
+                _fold_system(messages) if self.folds_system else messages,
+                add_generation_prompt=conversation.add_generation_prompt,
+                continue_final_message=conversation.continue_final_message,
+                **conversation.variables,
+            )
+        except Exception as error:
+            raise RequestError(
+                f"The model's chat template refuses these messages: {one_line(error)}", "messages"
+            ) from error
+
+    def _apply(self, messages: list[Message], **options: Any) -> str:
+        text: str = self._tokenizer.hf.apply_chat_template(
+            messages, chat_template=self._source, tokenize=False, **options
+        )
+        return text
+
+    def _probe(self, messages: list[Message]) -> str:
+        try:
+            return self._apply(messages)
+        except Exception:
+            return ""
+
+    def _find_end_of_turn(self) -> int | None:
+        """The added token, if any, that the template puts after an assistant's text."""
+        after = self._probe([_USER, {"role": "assistant", "content": _MARK}]).partition(_MARK)[2].lstrip()
+        added = self._tokenizer.added
+        fitting = [token for token, text in added.items() if text and after.startswith(text)]
+        return max(fitting, key=lambda token: len(added[token]), default=None)
+
+
+def _fold_system(messages: list[Message]) -> list[Message]:
+    """Puts each system text at the start of the next user turn."""
+    folded: list[Message] = []
+    pending: list[str] = []
+    for message in messages:
+        if message["role"] == "system":
+            pending.append(message["content"])
+        elif message["role"] == "user":
+            folded.append(message | {"content": "\n\n".join([*filter(None, pending), message["content"]])})
+            pending = []
+        else:
+            folded.append(message)
+    if pending and folded and folded[-1]["role"] == "user":
+        folded[-1]["content"] = "\n\n".join([folded[-1]["content"], *pending])
+    elif pending:
+        folded.append({"role": "user", "content": "\n\n".join(pending)})
+    return folded

@@ -1,0 +1,94 @@
+"""A model's own tokenizer, and the bytes that each of its tokens stands for."""
+
+import functools
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from gateway.core.errors import LoadError, one_line
+from gateway.core.files import clean_view
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+@functools.cache
+def _auto_tokenizer() -> Any:
+    """Unless torch is loaded already, hides it from transformers: it would cost this process seconds and 250 MB."""
+    hide = "torch" not in sys.modules
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if hide:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        return transformers.AutoTokenizer
+    finally:
+        if hide:
+            del sys.modules["torch"]
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
+        try:
+            with clean_view(folder) as view:
+                self.hf = _auto_tokenizer().from_pretrained(view, trust_remote_code=trust_remote_code)
+        except LoadError:
+            raise
+        except Exception as error:
+            raise LoadError(
+                f"can't load the tokenizer in {folder}. Save it there again with tokenizer.save_pretrained(). "
+                f"({one_line(error)})"
+            ) from None
+        added = self.hf.added_tokens_decoder
+        self.added: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
+        self.special_ids = frozenset(self.hf.all_special_ids) | {i for i, token in added.items() if token.special}
+        self._anchor = self.encode("a", add_special_tokens=False)
+        # Given a config and no vocabulary, transformers makes up an empty tokenizer.
+        if not self._anchor or len(self.hf) <= len(self.special_ids):
+            raise LoadError(f"{folder} has no tokenizer. Save it there with tokenizer.save_pretrained().")
+        usual = self.encode("a", add_special_tokens=True)
+        self.leading_ids = usual[: usual.index(self._anchor[0])] if self._anchor[0] in usual else []
+        decoder = getattr(getattr(self.hf, "backend_tokenizer", None), "decoder", None)
+        self._byte_level = decoder is not None and b'"ByteLevel"' in decoder.__getstate__()
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        ids: list[int] = self.hf.encode(text, add_special_tokens=add_special_tokens)
+        return ids
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text. Empty for an id that only pads the model's vocabulary."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def decode(self, ids: list[int]) -> str:
+        text: str = self.hf.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return text
+
+    def _spell(self, token: int) -> bytes:
+        if token in self.added:
+            return self.added[token].encode()
+        try:
+            piece = self.hf.convert_ids_to_tokens(token)
+        except (IndexError, KeyError, ValueError):
+            piece = None
+        if piece is None or isinstance(piece, bytes):
+            return piece or b""
+        if self._byte_level and all(char in _BYTE_OF for char in piece):
+            return bytes(_BYTE_OF[char] for char in piece)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        # After another token, for SentencePiece drops the space at the start of a text.
+        return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor)).encode()

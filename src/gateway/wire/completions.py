@@ -1,0 +1,93 @@
+"""OpenAI's text completions."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from gateway.core.calls import Delta, Prompt, ScoredToken
+from gateway.core.errors import RequestError, Unsupported
+from gateway.core.generation import FinishReason
+from gateway.wire import openai
+from gateway.wire.decoding import convert, read_object
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionRequest(openai.Request, kw_only=True):
+    prompt: str | list[Any]  # msgspec has no union of list types
+    logprobs: openai.Alternatives | bool | None = None
+    top_logprobs: openai.Alternatives = 0
+    echo: bool = False
+
+
+class Logprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float | None] | None]
+    text_offset: list[int]
+
+
+class Choice(Struct):
+    index: int
+    text: str
+    logprobs: Logprobs | None = None
+    finish_reason: FinishReason | None = None
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)
+
+
+def _prompts(prompt: str | list[Any]) -> list[Prompt]:
+    if isinstance(prompt, str) or _is_ids(prompt):
+        return [prompt]
+    if all(isinstance(item, str) or _is_ids(item) for item in prompt):
+        return prompt
+    raise RequestError("`prompt` must be a string, strings, token ids or lists of token ids.", "prompt")
+
+
+def _top(entry: ScoredToken) -> dict[str, float | None] | None:
+    """The likeliest tokens, and the chosen one."""
+    if entry.token.logprob is None:
+        return None
+    top: dict[str, float | None] = {}
+    for token in (*entry.top, entry.token):
+        top.setdefault(openai.token_text(token), openai.clamped(token.logprob))
+    return top
+
+
+class CompletionExchange(openai.Exchange):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, body: bytes) -> None:
+        fields = read_object(body)
+        openai.refuse_unsupported(fields)
+        request = convert(fields, CompletionRequest)
+        if "max_completion_tokens" in fields:
+            request = convert(fields | {"max_tokens": fields["max_completion_tokens"]}, CompletionRequest)
+        logprobs = request.logprobs
+        if isinstance(logprobs, bool):  # chat's spelling
+            logprobs = request.top_logprobs if logprobs else None
+        elif request.top_logprobs:
+            raise Unsupported("top_logprobs", "On this route, `logprobs` is the number of alternatives.")
+        prompts = _prompts(request.prompt)
+        call = request.call(prompts, logprobs=logprobs, echo=request.echo, default_max_tokens=_DEFAULT_MAX_TOKENS)
+        super().__init__(request, call)
+
+    def _choice(self, whole: Delta) -> Struct:
+        logprobs = None
+        if self.call.logprobs is not None:
+            logprobs = Logprobs(
+                tokens=[openai.token_text(entry.token) for entry in whole.scored],
+                token_logprobs=[openai.clamped(entry.token.logprob) for entry in whole.scored],
+                top_logprobs=[_top(entry) for entry in whole.scored],
+                text_offset=[entry.offset for entry in whole.scored],
+            )
+        return Choice(whole.choice, whole.text, logprobs, whole.finish)
+
+    def _openers(self) -> list[Struct]:
+        choices = len(self.call.prompts) * self.call.n
+        return [self._choice(Delta(index)) for index in range(choices if choices > 1 else 0)]
+
+    def _pieces(self, delta: Delta) -> list[Struct]:
+        return [self._choice(delta)]

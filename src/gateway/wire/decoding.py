@@ -1,0 +1,39 @@
+"""A request's body to a struct, as leniently as real clients need, and with errors that name the field."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from gateway.core.errors import RequestError
+
+T = TypeVar("T")
+
+
+def read_object(body: bytes) -> dict[str, Any]:
+    """A null field counts as absent, and a whole number as an integer."""
+    try:
+        fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RequestError(f"The request's body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise RequestError("The request's body must be a JSON object.")
+    return {name: _whole(value) for name, value in fields.items() if value is not None}
+
+
+def _whole(value: Any, depth: int = 2) -> Any:
+    if isinstance(value, list) and depth:
+        return [_whole(item, depth - 1) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**64 else value
+
+
+def convert(fields: dict[str, Any], struct: type[T]) -> T:
+    try:
+        return msgspec.convert(fields, struct)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at ")
+    param = ".".join(re.findall(r"`\$\.([^`]+)`", place) + re.findall(r"required field `(\w+)`", problem))
+    if "required field" in problem:
+        raise RequestError(f"`{param}` is required.", param)
+    problem = problem.replace(" | null", "")
+    raise RequestError(f"`{param}` is invalid: {problem[0].lower()}{problem[1:]}.", param)

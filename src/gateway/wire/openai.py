@@ -1,0 +1,202 @@
+"""What OpenAI's routes have in common: options, usage, errors, models, and the framing of a stream."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gateway.core.calls import Call, Delta, Options, Prompt, Token, Usage
+from gateway.core.errors import RequestError, Unsupported
+
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+
+# Options of OpenAI and of other servers that would change the answer, with the values that don't. Absent, null and
+# empty never do. Any other unknown field is ignored.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("tools", "functions", "audio", "moderation", "suffix", "documents", "chat_template"), ()),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "reasoning_effort": (),
+    "verbosity": ("medium",),
+    **dict.fromkeys(("structured_outputs", "grammar", "json_schema", "regex", "ebnf", "logits_processors"), ()),
+    **dict.fromkeys(("bad_words", "allowed_token_ids", "banned_strings", "prompt_embeds", "lora", "lora_path"), ()),
+    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "add_special_tokens", "do_sample"), ()),
+    **dict.fromkeys(("max_new_tokens", "min_new_tokens", "num_predict", "n_predict", "stop_sequences"), ()),
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "no_stop_trim"), (False,)),
+    **dict.fromkeys(("num_beams", "length_penalty", "typical_p", "tfs_z", "repeat_penalty"), (1,)),
+    **dict.fromkeys(("no_repeat_ngram_size", "mirostat", "mirostat_mode", "top_a", "dry_multiplier"), (0,)),
+    **dict.fromkeys(("xtc_probability", "dynatemp_range", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), (0,)),
+    "top_n_sigma": (0, -1),
+}
+_OUR_NAMES = {
+    **dict.fromkeys(("max_new_tokens", "num_predict", "n_predict"), "max_tokens"),
+    "min_new_tokens": "min_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "stop_sequences": "stop",
+    "do_sample": "temperature",
+}
+
+
+def refuse_unsupported(fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        known = name in _UNSUPPORTED or name.startswith("guided_")
+        if known and value not in ([], {}, "", *_UNSUPPORTED.get(name, ())):
+            raise Unsupported(name, f"Use `{_OUR_NAMES[name]}`.") if name in _OUR_NAMES else Unsupported(name)
+    if "web_search_options" in fields:  # even empty, it asks for a search
+        raise Unsupported("web_search_options")
+    if fields.get("best_of", 1) not in (1, fields.get("n")):
+        raise Unsupported("best_of", "Ask for `n` choices with logprobs, and pick the best.")
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class Request(Options, kw_only=True):
+    model: str | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+    def call(self, prompts: list[Prompt], **more: Any) -> Call:
+        try:
+            logit_bias = {int(token): bias for token, bias in self.logit_bias.items()}
+        except ValueError:
+            raise RequestError('The keys of `logit_bias` must be token ids, such as "1234".', "logit_bias") from None
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise RequestError("`min_tokens` must not be more than `max_tokens`.", "min_tokens")
+        return Call(
+            model=self.model,
+            prompts=prompts,
+            options=Options(**{name: value for name, value in self.given().items() if value != []}),
+            n=self.n,
+            logit_bias=logit_bias,
+            stop_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            show_special_tokens=not self.skip_special_tokens,
+            **more,
+        )
+
+
+class PromptTokensDetails(Struct):
+    cached_tokens: int
+
+
+class UsageBody(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+    @classmethod
+    def of(cls, usage: Usage) -> "UsageBody":
+        prompt, completion = usage.prompt_tokens, usage.completion_tokens
+        return cls(prompt, completion, prompt + completion, PromptTokensDetails(usage.cached_tokens))
+
+
+class Reply(Struct):
+    """A whole reply, or one chunk of a stream."""
+
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[Struct]
+    usage: UsageBody | msgspec.UnsetType | None = msgspec.UNSET
+
+
+class ErrorDetail(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(Struct):
+    error: ErrorDetail
+
+
+def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> ErrorBody:
+    return ErrorBody(ErrorDetail(message, "server_error" if status >= 500 else "invalid_request_error", param, code))
+
+
+class ModelCard(Struct, kw_only=True):
+    id: str
+    object: str = "model"
+    created: int
+    owned_by: str = "gateway"
+    parent: str | None  # an adapter's base
+    max_model_len: int
+
+
+class ModelList(Struct, kw_only=True):
+    object: str = "list"
+    data: list[ModelCard]
+
+
+def token_text(token: Token) -> str:
+    """A part of a character is spelled out, as OpenAI does, so that different tokens read differently."""
+    try:
+        return token.data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.data)
+
+
+def clamped(logprob: float | None) -> float | None:
+    """JSON has no minus infinity."""
+    return None if logprob is None else max(logprob, -9999.0)
+
+
+def _event(body: Struct) -> bytes:
+    return b"data: " + msgspec.json.encode(body) + b"\n\n"
+
+
+class Exchange(ABC):
+    """One request, and the shape of its reply."""
+
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, request: Request, call: Call) -> None:
+        self.call, self.streams = call, request.stream
+        self.model = call.model or ""  # the caller fills it in where the request names none
+        self._include_usage = bool(request.stream_options.include_usage)
+        self._id, self._created = self.ID_PREFIX + secrets.token_hex(12), int(time.time())
+
+    def whole(self, choices: list[Delta], usage: Usage) -> Reply:
+        bodies = [self._choice(choice) for choice in choices]
+        return Reply(self._id, self.OBJECT, self._created, self.model, bodies, UsageBody.of(usage))
+
+    def opening(self) -> bytes:
+        return b"".join(self._chunk([choice]) for choice in self._openers())
+
+    def pieces(self, deltas: list[Delta]) -> bytes:
+        return b"".join(self._chunk([choice]) for delta in deltas for choice in self._pieces(delta))
+
+    def closing(self, usage: Usage) -> bytes:
+        return (self._chunk([], UsageBody.of(usage)) if self._include_usage else b"") + b"data: [DONE]\n\n"
+
+    def failure(self, error: RequestError) -> bytes:
+        return _event(error_body(error.status, str(error), error.param, error.code)) + b"data: [DONE]\n\n"
+
+    def _chunk(self, choices: list[Struct], usage: UsageBody | None = None) -> bytes:
+        return _event(Reply(self._id, self.CHUNK_OBJECT, self._created, self.model, choices, usage or msgspec.UNSET))
+
+    @abstractmethod
+    def _choice(self, whole: Delta) -> Struct: ...
+
+    @abstractmethod
+    def _openers(self) -> list[Struct]:
+        """Sent before any token, so that choices first appear in the order of their indexes."""
+
+    @abstractmethod
+    def _pieces(self, delta: Delta) -> list[Struct]: ...
