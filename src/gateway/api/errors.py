@@ -35,7 +35,7 @@ def error_response(request: Request[Any, Any, Any], error: Exception) -> Respons
             413: f"The request's body is larger than {MAX_BODY_BYTES >> 20} MiB. Split it.",
         }.get(error.status_code, error.detail)
         return Response(error_body(error.status_code, message), status_code=error.status_code, headers=error.headers)
-    if isinstance(error, HTTPException) and not request.is_connected:  # it left while sending its body
+    if isinstance(error, HTTPException) and "client disconnected" in error.detail:  # Litestar calls that a 500
         return Response(error_body(400, "The request was cut short."), status_code=400)
     known = as_request_error(error)
     headers = {"retry-after": "5"} if isinstance(known, StillLoading) else {"x-should-retry": "false"}

@@ -42,6 +42,8 @@ def load_model(
         )
     except Exception as error:
         raise LoadError(f"transformers can't load {spec.path} as a causal language model: {one_line(error)}") from None
+    if getattr(config, "quantization_config", None) and not getattr(model, "is_quantized", False):
+        raise LoadError(f"{spec.path} is quantized in a way that transformers lacks: {config.quantization_config}.")
     # transformers only warns of these, and goes on with random weights or without the file's.
     buffers = ("attn.bias", "attention.bias", "masked_bias", "inv_freq")  # constants that older releases saved
     for problem, names in (

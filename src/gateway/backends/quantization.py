@@ -85,15 +85,13 @@ def read_quantized(checkpoint: Checkpoint, name: str, outputs: int, inputs: int)
 
 
 def _repacked(codes: Tensor, state: Any) -> Weight:
-    functional = bitsandbytes().functional
-    outputs, inputs = state.shape
-    if inputs % state.blocksize or state.blocksize % BLOCK_SIZE:
-        # Blocks straddle the rows. No real model of ours has that, so the rounded values are kept dense.
-        state.dtype = torch.float32
-        dense: Tensor = functional.dequantize_4bit(codes, state)
+    (outputs, inputs), block, table, scales = state.shape, state.blocksize, state.code.float(), state.absmax
+    if state.nested:
+        scales = bitsandbytes().functional.dequantize_blockwise(scales, state.state2) + state.offset
+    if inputs % block or block % BLOCK_SIZE:
+        # The kernels can't read blocks that straddle rows, so the rounded values are kept dense.
+        values = table[torch.stack([codes >> 4, codes & 15], -1).flatten().int()][: outputs * inputs]
+        dense: Tensor = (values * scales.repeat_interleave(block)[: len(values)]).view(outputs, inputs)
         return dense
-    scales = (
-        functional.dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
-    )
-    scales = scales.float().view(outputs, -1).repeat_interleave(state.blocksize // BLOCK_SIZE, 1)
-    return Quantized(codes.view(outputs, inputs // 2), scales, state.code.float())
+    scales = scales.float().view(outputs, -1).repeat_interleave(block // BLOCK_SIZE, 1)
+    return Quantized(codes.view(outputs, inputs // 2), scales, table)

@@ -1,0 +1,137 @@
+"""Us beside transformers' generate(), over HTTP, on this machine's CPU. Run nothing else meanwhile.
+
+    .venv/bin/python benchmarks/versus_generate.py [--model MODEL] [--runs 3]
+
+Prints Markdown tables, and exits with 1 if a target is missed.
+"""
+
+import argparse
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+from workloads import BATCH, SINGLE, WARM_UP, Workload, output_rate
+
+ADAPTERS = [f"adapter{index}" for index in range(8)]
+TRIAL = Workload(clients=1, requests=1, words=24, new_tokens=48)
+NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # a code, with its shares of a scale and of that scale's own
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    pid: int
+
+    def resident_bytes(self) -> int:
+        """Of all its processes. What they share is counted for each."""
+        process = psutil.Process(self.pid)
+        return sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def serving(arguments: list[str], models: list[str]) -> Iterator[Server]:
+    with (
+        tempfile.TemporaryFile("a+") as log,
+        subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+        try:
+            assert process.stdout
+            if not (address := re.search(r":(\d+)/v1", process.stdout.readline())):
+                log.seek(0)
+                raise SystemExit(log.read())
+            for model in models:
+                output_rate(int(address[1]), [model], WARM_UP)
+            yield Server(int(address[1]), process.pid)
+        finally:
+            process.terminate()
+
+
+def prepare(name: str, folder: Path) -> tuple[float, float]:
+    """Saves the adapters. Returns the bytes of the model's weights as stored, and in NF4."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="auto")
+    stored = sum(weight.nbytes for weight in model.parameters())
+    products = [weight for key, weight in model.named_parameters() if key.endswith("_proj.weight")]
+    nf4 = stored - sum(weight.nbytes - weight.numel() * NF4_BYTES for weight in products)
+    adapted = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
+    for adapter in ADAPTERS:
+        for key, weight in adapted.named_parameters():
+            if "lora_B" in key:
+                weight.data.normal_(0, 0.01)
+        adapted.save_pretrained(folder / adapter)
+    return stored, nf4
+
+
+def handler(name: str, dtype: str, adapters: list[str]) -> list[str]:
+    return [str(Path(__file__).with_name("handler.py")), name, dtype, *adapters]
+
+
+def best_dtype(name: str, adapters: list[str], models: list[str]) -> str:
+    rates = {}
+    for dtype in ("bfloat16", "float16", "float32"):
+        with serving(handler(name, dtype, adapters[:1]), models[:1]) as server:
+            rates[dtype] = output_rate(server.port, models[:1], TRIAL)
+        note(f"generate() in {dtype}: {rates[dtype]:.1f} tokens/s")
+    return max(rates, key=rates.__getitem__)
+
+
+def medians(servers: list[Server], models: list[str], workload: Workload, runs: int) -> list[float]:
+    rates = []
+    for _ in range(runs):
+        rates.append([output_rate(server.port, models, workload) for server in servers])
+        note(" against ".join(f"{rate:.1f}" for rate in rates[-1]))
+    return [statistics.median(column) for column in zip(*rates, strict=True)]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--runs", type=int, default=3)
+    given = parser.parse_args()
+    name = given.model
+    speed = ["| Workload | gateway, tokens/s | `generate()`, tokens/s | Ratio | Target |", "|---|---|---|---|---|"]
+    memory = ["| Served | Base weights, GB | Resident, GB | Limit, GB |", "|---|---|---|---|"]
+    met = True
+
+    with tempfile.TemporaryDirectory() as folder:
+        stored, nf4 = prepare(name, Path(folder))
+        mixed = [("single, NF4, one adapter", 1, SINGLE, 3), ("batch, NF4, 8 adapters", 8, BATCH, 10)]
+        for served, weights, arguments, models, adapters, rows in [
+            ("as stored", stored, [f"base={name}"], ["base"], [], [("single", 1, SINGLE, 2.5)]),
+            ("NF4, 8 adapters", nf4, ["--adapters", folder, "--quantize", "nf4"], ADAPTERS, ADAPTERS, mixed),
+        ]:
+            paths = [f"{folder}/{adapter}" for adapter in adapters]
+            dtype = best_dtype(name, paths, models)
+            with (
+                serving(["-m", "gateway", "serve", "--port", "0", "--device", "cpu", *arguments], models) as ours,
+                serving(handler(name, dtype, paths), models) as theirs,
+            ):
+                resident, limit = ours.resident_bytes(), 1.15 * weights + 1e9
+                memory.append(f"| {served} | {weights / 1e9:.2f} | {resident / 1e9:.2f} | {limit / 1e9:.2f} |")
+                met &= resident <= limit
+                for label, count, workload, target in rows:
+                    fast, slow = medians([ours, theirs], models[:count], workload, given.runs)
+                    speed.append(f"| {label} | {fast:.1f} | {slow:.1f} ({dtype}) | {fast / slow:.1f} | {target} |")
+                    met &= fast / slow >= target
+
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else None
+    print(f"{name} on {cpu[1] if cpu else 'a CPU'}, {torch.get_num_threads()} threads, median of {given.runs}")
+    print("", *speed, "", *memory, sep="\n")
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

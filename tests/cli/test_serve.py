@@ -1,0 +1,153 @@
+"""The server's life: from the first line it prints to the last process it leaves."""
+
+import json
+import shlex
+import signal
+import socket
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from tests.support.models import edit_json
+from tests.support.server import Server, run, serving, started, wait_until
+
+ENDLESS = {"prompt": "a", "max_tokens": 10**6, "stream": True, "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture(scope="module")
+def endless(zoo):
+    folder = zoo.copy(zoo.model("llama"))
+    edit_json(folder / "config.json", max_position_embeddings=100_000)
+    return folder
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def one_line(result):
+    assert (result.returncode, result.stdout) == (1, "")
+    [line] = [line for line in result.stderr.splitlines() if not line.startswith("loading ")]
+    assert line.startswith("error: ")
+    return line
+
+
+def test_health_the_closing_line_and_ctrl_c(endless):
+    with started(endless) as (process, log):
+        front = psutil.Process(process.pid)
+        wait_until(front.children)
+        [port] = [c.laddr.port for c in front.net_connections() if c.status == psutil.CONN_LISTEN]
+        for route in ("health", "v1/models"):
+            loading = httpx.get(f"http://127.0.0.1:{port}/{route}", trust_env=False)
+            assert (loading.status_code, loading.headers["retry-after"]) == (503, "5")
+
+        server = Server(process, log)
+        assert server.http.get("/health").status_code == 200
+        assert not any("libtorch" in mapping.path for mapping in front.memory_maps())
+        _, url, _, body = shlex.split(server.closing_line.partition("Try: ")[2])
+        form = {"content-type": "application/x-www-form-urlencoded"}  # as curl sends it
+        assert server.http.post(url, content=body, headers=form).json()["choices"]
+
+        [engine], stream = server.engines, server.client.completions.create(model="llama", **ENDLESS)
+        next(stream)
+        process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert process.wait(30) == 130
+        assert gone(engine)
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
+def test_an_engine_that_is_still_loading_never_outlives_the_server(endless, ending):
+    with started(endless) as (process, _):
+        wait_until(psutil.Process(process.pid).children)
+        [engine] = psutil.Process(process.pid).children()
+        process.send_signal(ending)
+        wait_until(lambda: gone(engine))
+
+
+def test_a_dead_engine_takes_down_one_model_and_a_killed_server_all(zoo, endless):
+    with serving(endless, zoo.model("qwen3"), "--quantize", "nf4") as server:
+        assert "`model` is required" in server.post("completions", prompt="a").text
+        first, second = sorted(server.engines, key=lambda engine: engine.create_time())
+        stream = server.client.completions.create(model="llama", **ENDLESS)
+        next(stream)
+        first.kill()
+        with pytest.raises(openai.APIError, match="engine of llama has stopped"):
+            list(stream)
+        refused = server.post("completions", model="llama", prompt="a", stream=True)
+        assert (refused.status_code, refused.headers["x-should-retry"]) == (503, "false")
+        assert server.http.get("/health").status_code == 503
+        assert server.reply("completions", model="qwen3", prompt="a")
+        server.process.kill()
+        wait_until(lambda: gone(second))
+
+
+def test_a_key_and_a_cache_smaller_than_the_context(endless):
+    share = 4e6 / psutil.virtual_memory().available
+    with serving(endless, "--memory-fraction", share, GATEWAY_API_KEY="secret") as server:
+        assert server.http.get("/health").status_code == 200
+        assert server.http.get("/v1/models").status_code == 401
+        with pytest.raises(openai.AuthenticationError):
+            server.client.completions.create(model="llama", prompt="a")
+        [model] = server.client.with_options(api_key="secret").models.list()
+        assert f"memory limits the context to {model.max_model_len} of its 100000 tokens" in server.log
+        assert "secret" not in server.log + server.closing_line
+
+
+def test_a_taken_port(endless):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port} is taken" in one_line(run("serve", endless, GATEWAY_PORT=str(port)))
+
+
+def test_no_key_means_loopback_only(endless):
+    assert "--no-auth" in one_line(run("serve", endless, "--host", "0.0.0.0"))
+
+
+def test_a_corrupt_file(zoo):
+    folder = zoo.copy(zoo.model("llama"))
+    (folder / "model.safetensors").write_bytes(b"broken")
+    assert "model.safetensors is corrupt" in one_line(run("serve", folder, "--port", 0))
+
+
+def test_too_little_memory_for_the_cache(endless):
+    assert "not enough memory" in one_line(run("serve", endless, "--port", 0, "--memory-fraction", "1e-9"))
+
+
+def test_check_says_how_each_model_would_be_served(zoo, tmp_path):
+    adapter = zoo.adapter(zoo.model("llama"), target_modules=["q_proj", "v_proj"])
+    (tmp_path / "math.toml").write_text(f'adapter = {json.dumps(str(adapter))}\ntemplate = "alpaca"')
+    result = run("check", "math.toml", "--device", "cpu", zoo.model("gpt2"), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    math, gpt2, base = result.stdout.split("\n\n")
+    for fact in (
+        "lora",
+        "rank 8, alpha 16, on q_proj, v_proj",
+        "--quantize nf4",
+        "cpu, avx",
+        "### Response:",
+        "ids       [0, ",
+    ):
+        assert fact in math
+    assert "the slower fallback" in gpt2
+    assert "merged" in base
+
+
+def test_check_fails_with_the_reason(zoo):
+    assert "use_dora" in one_line(run("check", zoo.adapter(zoo.model("llama"), use_dora=True)))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("DTYPE", "half"), ("DEVICE", "tpu"), ("THREADS", "0"), ("VERBOSE", "maybe")]
+)
+def test_a_wrong_variable_is_refused(name, value):
+    result = run("check", "./none", **{f"GATEWAY_{name}": value})
+    assert result.returncode
+    assert f"not '{value}'" in result.stderr

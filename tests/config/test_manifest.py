@@ -1,0 +1,82 @@
+from pathlib import Path
+
+import pytest
+
+from gateway.config.generation import read_generation_config
+from gateway.config.manifest import read_manifest
+from gateway.core.errors import LoadError
+
+WHOLE = """\
+model = "meta-llama/Llama-3.1-8B-Instruct"  # a comment
+adapter = "./math-lora"
+quantize = "nf4"
+double_quant = false
+dtype = "float16"
+device = "cuda:0"
+template = "math.jinja"
+system = \"\"\"Étape
+par étape.\"\"\"
+aliases = ["gpt-4o-mini"]
+context_length = 4096
+default = true
+trust_remote_code = false
+backend = "auto"
+
+[defaults]
+max_tokens = 1000
+temperature = 1
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_manifest_however_it_is_saved(tmp_path, encoding, newline):
+    (tmp_path / "math.toml").write_text(WHOLE, encoding=encoding, newline=newline)
+    manifest = read_manifest(tmp_path / "math.toml")
+    assert manifest.model == "meta-llama/Llama-3.1-8B-Instruct"
+    assert (manifest.adapter, manifest.template) == (str(tmp_path / "math-lora"), str(tmp_path / "math.jinja"))
+    assert manifest.system == "Étape\npar étape."
+    assert manifest.defaults.given() == {"max_tokens": 1000, "temperature": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('model = "m"\nquantise = "nf4"', "'quantise'. Did you mean 'quantize'"),
+        ('model = "m"\n[defaults]\ntemprature = 1', "Did you mean 'temperature'"),
+        ('model = "m"\ntemperature = 1', r"belongs under \[defaults\]"),
+        ('model = "m"\n[defaults]\ndtype = "auto"', r"belongs above \[defaults\]"),
+        ('model = "m"\n[defaults]\ntop_p = 2', "<= 1.0.*defaults.top_p"),
+        ('model = "m"\n[defaults]\ntemperature = nan', "defaults.temperature"),
+        ('model = "m"\nquantize = "int8"', "one of nf4, fp4, none, not 'int8'"),
+        ('model = "m"\ndevice = "gpu"', "device must be"),
+        ('model = "m"\naliases = "one"', "aliases"),
+        ('model = "m"\n[endpoint]\nreply = "answer"', r"\[endpoint\] is not supported"),
+        ('system = "s"', "names no model"),
+        ("model = m", "not valid TOML.*line 1"),
+        ("model = \u201cm\u201d", "straight quotes"),
+        (r'model = "C:\models\m"', "forward slashes"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, text, message):
+    (tmp_path / "m.toml").write_text(text)
+    with pytest.raises(LoadError, match=f"m.toml.*{message}"):
+        read_manifest(tmp_path / "m.toml")
+
+
+def test_the_examples_are_valid():
+    examples = sorted(Path(__file__).parents[2].glob("adapters/examples/*.toml"))
+    assert examples
+    assert all(manifest.model or manifest.adapter for manifest in map(read_manifest, examples))
+
+
+def test_a_generation_config(tmp_path, caplog):
+    (tmp_path / "config.json").write_text('{"eos_token_id": 5}')
+    (tmp_path / "generation_config.json").write_text(
+        '{"eos_token_id": [6, 7], "do_sample": false, "temperature": 0.6, "max_new_tokens": 9,'
+        ' "num_beams": 4, "typical_p": 1}'
+    )
+    config = read_generation_config([tmp_path])
+    assert config.eos_ids == {5, 6, 7}
+    assert config.options.given() == {"temperature": 0, "max_tokens": 9}
+    assert "sets num_beams, which" in caplog.text

@@ -1,0 +1,26 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from gateway.backends.quantization import bitsandbytes
+from tests.support.models import Zoo
+
+bitsandbytes()  # before the oracle imports it, which would reach for the Hub
+torch.compiler.set_stance("force_eager")  # or bitsandbytes spends half a minute compiling for the odd shapes
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that need files from outside the repo")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("spec")])
+        items[:] = [item for item in items if not item.get_closest_marker("spec")]
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    return Zoo(tmp_path_factory.mktemp("zoo"))

@@ -1,0 +1,101 @@
+import pytest
+import torch
+import transformers
+
+from gateway.core.generation import GenerationRequest, SamplingParams
+from gateway.engine.sequence import Sequence
+from gateway.runtime.sampler import sample
+
+DRAWS = 4000
+
+
+def sequence(prompt=(0,), output=(), **params):
+    made = Sequence(GenerationRequest(0, list(prompt), SamplingParams(max_tokens=99, **params)))
+    made.tokens += output
+    return made
+
+
+def random_logits(size, spread):
+    return spread * torch.randn(1, size, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(
+    ("spread", "params"),
+    [
+        (2, {}),
+        (2, {"temperature": 0.5}),
+        (2, {"top_k": 5}),
+        (2, {"top_k": 5000, "top_p": 0.5}),
+        (2, {"top_p": 0.7, "temperature": 1.3}),
+        (2, {"top_k": 20, "top_p": 0.6}),
+        (2, {"min_p": 0.1, "temperature": 2.0}),
+        (2, {"top_k": 30, "top_p": 0.9, "min_p": 0.2, "repetition_penalty": 3.0}),
+        (0.2, {"top_p": 0.6}),  # more tokens than the first selection holds
+        (0.2, {"top_k": 400, "top_p": 0.9}),
+    ],
+)
+def test_the_distribution_is_that_of_transformers(spread, params):
+    logits = random_logits(600, spread)
+    prompt = logits.topk(3).indices
+    expected = logits.clone()
+    for name, processor in [
+        ("repetition_penalty", transformers.RepetitionPenaltyLogitsProcessor),
+        ("temperature", transformers.TemperatureLogitsWarper),
+        ("top_k", transformers.TopKLogitsWarper),
+        ("top_p", transformers.TopPLogitsWarper),
+        ("min_p", transformers.MinPLogitsWarper),
+    ]:
+        if name in params:
+            expected = processor(params[name])(prompt, expected)
+    expected = expected[0].softmax(0)
+
+    rows = [sequence(prompt[0].tolist(), seed=seed, **params) for seed in range(DRAWS)]
+    counts = torch.tensor(sample(logits.expand(DRAWS, -1), rows)).bincount(minlength=600)
+    assert not counts[expected == 0].any()
+    assert counts[expected > 9 / DRAWS].all()
+    order = expected.argsort()
+    assert (counts[order] / DRAWS - expected[order]).cumsum(0).abs().max() < 0.03
+
+
+@pytest.mark.parametrize(
+    "params",
+    [{"temperature": 0}, {"temperature": 1e-7}, {"temperature": 2e-5}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}],
+)
+def test_the_extremes_are_greedy(params):
+    logits = random_logits(600, 10)
+    assert set(sample(logits.expand(50, -1), [sequence(seed=seed, **params) for seed in range(50)])) == {
+        int(logits.argmax())
+    }
+
+
+def test_a_row_is_drawn_the_same_beside_any_others():
+    logits = random_logits(3000, 1)
+    kinds = [{}, {"temperature": 0}, {"top_p": 0.95}, {"top_p": 0.1}, {"top_k": 700}, {"logit_bias": {3: 9}}]
+    rows = [sequence(seed=seed, **kind) for seed in range(10) for kind in kinds]
+    assert sample(logits.expand(len(rows), -1), rows) == [sample(logits, [row])[0] for row in rows]
+
+
+def test_each_position_draws_anew():
+    assert len({sample(torch.zeros(1, 600), [sequence(output=[1] * length)])[0] for length in range(20)}) > 15
+
+
+@pytest.mark.parametrize(
+    ("params", "winner"),
+    [
+        ({}, 0),
+        ({"presence_penalty": 2}, 0),  # token 0 is only in the prompt
+        ({"repetition_penalty": 1.1}, 0),
+        ({"repetition_penalty": 1.5}, 3),
+        ({"logit_bias": {0: -100}}, 1),
+        ({"logit_bias": {0: -100}, "presence_penalty": 0.6}, 1),
+        ({"logit_bias": {0: -100}, "presence_penalty": 1.1}, 3),
+        ({"logit_bias": {0: -100}, "frequency_penalty": 0.3}, 2),
+        ({"frequency_penalty": -0.3}, 1),
+        ({"stop_ids": frozenset([0]), "min_tokens": 5}, 1),
+        ({"stop_ids": frozenset([0]), "min_tokens": 4}, 0),
+    ],
+)
+def test_penalties_and_bias(params, winner):
+    logits = torch.tensor([[5.0, 4.5, 4.0, 3.5]])
+    assert sample(logits, [sequence([0], [1, 1, 1, 2], temperature=0, **params)]) == [winner]
+    assert logits.tolist() == [[5.0, 4.5, 4.0, 3.5]]

@@ -1,0 +1,126 @@
+"""From the command line and the adapters directory to bases, adapters and names."""
+
+import json
+import shutil
+
+import pytest
+
+from gateway.config.discovery import discover
+from gateway.config.settings import DEFAULT_MODEL, Settings
+from gateway.core.calls import Conversation
+from gateway.core.errors import LoadError
+from gateway.service.model import load_text
+from gateway.service.plan import make_plans
+from tests.support.models import edit_json
+from tests.support.tokenizers import END, EOS, save_byte_level
+
+
+@pytest.fixture
+def adapters(tmp_path, monkeypatch, zoo):
+    monkeypatch.chdir(tmp_path)
+    folder = tmp_path / "adapters"
+    (folder / "examples").mkdir(parents=True)
+    (folder / "examples" / "config.json").write_text("{}")
+    for seed, name in enumerate(["one", "two"]):
+        shutil.copytree(zoo.adapter(zoo.model("llama"), seed=seed), folder / name)
+    return folder
+
+
+def plans(*models, **settings):
+    return {plan.name: plan for plan in make_plans(Settings(models=list(map(str, models)), **settings))}
+
+
+def test_the_default_model_serves_only_when_there_is_no_other(adapters, zoo):
+    assert list(plans()) == ["one", "two", "llama"]
+    assert list(plans(zoo.model("qwen2"))) == ["qwen2"]
+    for name in ("one", "two"):
+        shutil.rmtree(adapters / name)
+    assert [entry.name for entry in discover(Settings())] == [DEFAULT_MODEL]
+    with pytest.raises(LoadError, match="holds no manifest"):
+        plans(adapters=adapters)
+
+
+def test_models_on_the_same_base_share_it(adapters, zoo):
+    found = plans("adapters/one/", "mine=./adapters/two", zoo.model("llama"))
+    assert list(found) == ["one", "mine", "llama"]
+    assert len({plan.base for plan in found.values()}) == 1
+
+
+def test_flags_fill_in_what_a_manifest_leaves_out(adapters):
+    (adapters / "math.toml").write_text('adapter = "one"\ndtype = "float16"\nquantize = "none"')
+    found = plans(quantize="nf4", dtype="float32")
+    assert list(found) == ["math", "two", "llama"]  # not "one" a second time
+    assert (found["math"].base.dtype, found["math"].base.quantize) == ("float16", None)
+    assert (found["two"].base.dtype, found["two"].base.quantize) == ("float32", "nf4")
+
+
+def test_an_adapter_is_known_by_its_content(adapters):
+    shutil.copytree(adapters / "one", adapters / "copy")
+    shutil.copytree(adapters / "one", adapters / "rescaled")
+    edit_json(adapters / "rescaled" / "adapter_config.json", lora_alpha=1)
+    digests = {name: plan.adapter.digest for name, plan in plans().items() if plan.adapter}
+    assert digests["one"] == digests["copy"]
+    assert len(set(digests.values())) == 3
+
+
+def test_a_merged_model_with_a_leftover_config_is_no_adapter(adapters, zoo):
+    merged = zoo.copy(zoo.model("qwen2"))
+    shutil.copy(adapters / "one" / "adapter_config.json", merged)
+    [plan] = plans(merged).values()
+    assert (plan.adapter, plan.base.path) == (None, str(merged))
+
+
+def test_a_folder_with_an_equals_sign(adapters):
+    (adapters / "one").rename("lr=1e-4")
+    assert list(plans("lr=1e-4", "best=lr=1e-4")) == ["lr=1e-4", "best", "llama"]
+
+
+@pytest.mark.parametrize(
+    ("models", "message"),
+    [
+        (["./nowhere"], "nowhere does not exist"),
+        (["adapters"], "Did you mean .*two"),
+        (["adapters/one/adapter_model.safetensors"], "is a file"),
+        (["nowhere.toml"], "can't read nowhere.toml"),
+        (["a=adapters/one", "a=adapters/two"], "two models are called 'a'"),
+        (["not a model!"], "neither a folder here nor a model id"),
+        (["a="], "names no model"),
+    ],
+)
+def test_a_wrong_argument(adapters, models, message):
+    with pytest.raises(LoadError, match=message):
+        plans(*models)
+
+
+def test_a_base_on_the_training_machine(adapters, zoo):
+    edit_json(adapters / "one" / "adapter_config.json", base_model_name_or_path="/mnt/training/llama")
+    with pytest.raises(LoadError, match=r'/mnt/training/llama does not exist.*model = "'):
+        plans()
+    (adapters / "one.toml").write_text(f'adapter = "one"\nmodel = {json.dumps(str(zoo.model("llama")))}')
+    assert plans()["one"].base.path == str(zoo.model("llama"))
+
+
+def test_a_turn_ends_at_any_of_the_models_ends(zoo):
+    folder = zoo.copy(zoo.model("llama"))
+    edit_json(folder / "config.json", eos_token_id=10)
+    edit_json(folder / "generation_config.json", eos_token_id=[11, 12])
+    [text] = load_text(list(plans(folder).values()))
+    assert text.eos_ids == {EOS, 10, 11, 12, END}
+
+
+def test_an_adapters_own_template_is_used(adapters):
+    save_byte_level(adapters / "one", template="one:{{ messages[-1].content }}")
+    (adapters / "two" / "chat_template.jinja").write_text("two:{{ messages[-1].content }}", encoding="utf-8-sig")
+
+    chat = Conversation([{"role": "user", "content": "Hi"}])
+    one, two, base = (text.template.render(chat) for text in load_text(list(plans().values())))
+    assert (one, two) == ("one:Hi", "two:Hi")
+    assert base.startswith("<s><|start|>user")
+
+
+def test_a_model_without_a_template_gets_plain_and_is_told(zoo, caplog):
+    folder = zoo.copy(zoo.model("llama"))
+    (folder / "chat_template.jinja").unlink()
+    [text] = load_text(list(plans(folder).values()))
+    assert text.template.origin == "plain"
+    assert "set `template` in a manifest" in caplog.text

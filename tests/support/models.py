@@ -1,0 +1,110 @@
+"""Tiny random models and adapters, saved by transformers and PEFT themselves."""
+
+import copy
+import functools
+import itertools
+import json
+import shutil
+
+import peft
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.tokenizers import BOS, EOS, VOCABULARY, save_byte_level
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROPE_BORDER = 48
+
+_COMMON = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+_SHAPE = {
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+_ODD = {"hidden_size": 60, "intermediate_size": 75, "num_attention_heads": 3, "num_key_value_heads": 1}
+
+
+def _rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 10000.0, **parameters}}
+
+
+def _long_rope(pairs, **more):
+    short, long = [1 + i / 20 for i in range(pairs)], [1.5 + i for i in range(pairs)]
+    return {"original_max_position_embeddings": ROPE_BORDER} | _rope(
+        "longrope", short_factor=short, long_factor=long, **more
+    )
+
+
+_LLAMA3_ROPE = _rope(
+    "llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64
+)
+
+OWN_DECODER = {
+    "llama": ("llama", _SHAPE),
+    "llama3": ("llama", _SHAPE | _LLAMA3_ROPE | {"tie_word_embeddings": True}),
+    "llama-odd": ("llama", _SHAPE | _ODD | _rope("linear", factor=2.0) | {"attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", _SHAPE | {"sliding_window": 20, "head_dim": 48}),
+    "qwen2": ("qwen2", _SHAPE | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "qwen3": ("qwen3", _SHAPE | {"head_dim": 64, "tie_word_embeddings": True}),
+    "qwen3-yarn": ("qwen3", _SHAPE | _rope("yarn", factor=4.0, original_max_position_embeddings=128)),
+    "phi3": ("phi3", _SHAPE | _long_rope(16) | {"sliding_window": 60}),
+    "phi4": ("phi3", _SHAPE | _long_rope(12, partial_rotary_factor=0.75) | {"tie_word_embeddings": True}),
+}
+FALLBACK = {
+    "gpt2": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": 512}),
+    "phi2": ("phi", _SHAPE),
+    "gemma2": ("gemma2", _SHAPE | {"head_dim": 32, "sliding_window": 20, "attn_logit_softcapping": 0.5}),
+    "mamba": ("mamba", {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 4}),
+}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def random_model(name):
+    """Far from its initialization, so that every weight, norm and bias shows in the logits."""
+    model_type, settings = (OWN_DECODER | FALLBACK)[name]
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(_COMMON | settings)))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+        else:
+            parameter.data.normal_(0, 1.2 * parameter.shape[1] ** -0.5)
+    return model
+
+
+def save_adapter(base, folder, seed=1, spread=0.08, **settings):
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(
+        **{"r": 8, "lora_alpha": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings
+    )
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), config)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += spread * torch.randn_like(parameter) / (1 if parameter.abs().sum() == 0 else 10)
+    model.save_pretrained(folder)
+    return folder
+
+
+class Zoo:
+    """Makes each model once for the whole test run. Don't change what it gives; change a `copy`."""
+
+    def __init__(self, root):
+        self._root, self._count = root, itertools.count()
+        self.model = functools.cache(self._model)
+
+    def _model(self, name, dtype=torch.bfloat16):
+        folder = self._root / str(next(self._count)) / name
+        random_model(name).to(dtype).save_pretrained(folder)
+        return save_byte_level(folder)
+
+    def adapter(self, base, **settings):
+        return save_adapter(base, self._root / f"adapter-{next(self._count)}", **settings)
+
+    def copy(self, folder):
+        return shutil.copytree(folder, self._root / str(next(self._count)) / folder.name)

@@ -1,0 +1,43 @@
+"""What transformers, PEFT and bitsandbytes compute, in float32."""
+
+import random
+
+import peft
+import torch
+from transformers import AutoModelForCausalLM
+
+from gateway.backends.quantization import bitsandbytes
+from tests.support.tokenizers import VOCABULARY
+
+EXACT, HALF = 0.002, 0.1  # the mean logprob distance allowed in float32, and in 16 bits
+
+
+def tokens(count, seed=0):
+    return random.Random(seed).choices(range(4, VOCABULARY - 20), k=count)
+
+
+def load(base, adapter=None, quantize=None, double_quant=True, skip=()):
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
+    functional = bitsandbytes().functional
+    for name, module in model.named_modules():
+        if quantize and isinstance(module, torch.nn.Linear) and not name.endswith(("lm_head", *skip)):
+            rounded = functional.quantize_4bit(
+                module.weight.data, quant_type=quantize, compress_statistics=double_quant
+            )
+            module.weight.data = functional.dequantize_4bit(*rounded)
+    return (peft.PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
+
+
+@torch.no_grad()
+def distributions(model, ids):
+    """The logprobs after each token, from one pass with no cache."""
+    return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1)
+
+
+def logprobs(model, ids):
+    """Of each token but the first."""
+    return distributions(model, ids)[range(len(ids) - 1), ids[1:]].tolist()
+
+
+def distance(ours, theirs):
+    return sum(abs(a - b) for a, b in zip(ours, theirs, strict=True)) / len(ours)

@@ -1,0 +1,90 @@
+"""The real command, in a process of its own."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+
+import httpx
+import openai
+import psutil
+
+COMMAND = [sys.executable, "-m", "gateway"]
+
+
+def environment(**more):
+    return {name: value for name, value in os.environ.items() if not name.startswith("GATEWAY_")} | more
+
+
+def run(*arguments, cwd=None, **variables):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment(**variables), timeout=300)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+class Server:
+    def __init__(self, process, log):
+        self.process, self._log = process, log
+        self.closing_line = process.stdout.readline()
+        assert self.closing_line, self.log
+        self.url = re.search(r"(http://\S+?)/v1", self.closing_line)[1]
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    @property
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    @property
+    def engines(self):
+        return psutil.Process(self.process.pid).children()
+
+    def post(self, route, **body):
+        return self.http.post(f"/v1/{route}", json=body)
+
+    def reply(self, route, **body):
+        response = self.post(route, **body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def chunks(self, route, **body):
+        response = self.post(route, stream=True, **body)
+        assert response.status_code == 200, response.text
+        *events, done, end = response.text.split("\n\n")
+        assert (done, end) == ("data: [DONE]", "")
+        return [json.loads(event.removeprefix("data: ")) for event in events if not event.startswith(":")]
+
+
+@contextlib.contextmanager
+def started(*arguments, cwd=None, **variables):
+    """The process and its log, at once."""
+    command = [*COMMAND, "serve", "--port", "0", "--device", "cpu", *map(str, arguments)]
+    with (
+        tempfile.TemporaryFile("a+") as log,
+        subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=log, text=True, cwd=cwd, env=environment(**variables)
+        ) as process,
+    ):
+        try:
+            yield process, log
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def serving(*arguments, **options):
+    with started(*arguments, **options) as (process, log):
+        server = Server(process, log)
+        with server.http, server.client:
+            yield server
