@@ -39,7 +39,7 @@ def test_every_architecture_from_one_server(zoo):
 
 @pytest.mark.parametrize("quantize", [None, "nf4"])
 def test_a_real_model(zoo, tmp_path, quantize):
-    adapter = zoo.adapter(SMOL, r=16, spread=0.15)
+    adapter = zoo.adapter(SMOL, r=16, spread=0.2)
     dtypes = {"float32": EXACT, "auto": HALF, "float16": HALF}
     for dtype in dtypes:
         (tmp_path / f"{dtype}.toml").write_text(f'model = "{SMOL}"\ndtype = "{dtype}"')

@@ -14,7 +14,7 @@ from gateway.core.generation import SamplingParams
 from gateway.engine.sequence import Sequence
 
 _GREEDY_BELOW = 1e-5
-_CANDIDATES = 256  # sorting a whole vocabulary takes longer than a small model's step
+_CANDIDATES = 64  # sorting a whole vocabulary takes longer than a small model's step
 _HUGE = 1e30
 
 
@@ -69,7 +69,7 @@ def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     weights = (logits - logits.amax(1, keepdim=True)).div_(temperature).exp_()
     if any(p.top_k or p.top_p < 1 for p in params):
         floor = torch.maximum(floor, _least_kept(weights, params, _CANDIDATES))
-    cumulative = weights.mul_(weights >= floor).cumsum_(1)
+    cumulative = weights.masked_fill_(weights < floor, 0).cumsum_(1)
     return torch.searchsorted(cumulative, uniform * cumulative[:, -1:])[:, 0]
 
 

@@ -98,6 +98,10 @@ INLINE vec dot_pairs(vec sum, __m512i weights, const uint16_t *x) {
     return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)_mm512_set1_epi32(pair));
 }
 
+// Eight rows are addressed from two pointers. Left to itself, the compiler keeps one for each row, and spills them.
+#define ROW(r) ((r < 4 ? x : x4) + r % 4 * stride)
+#define PIN_ROWS() __asm__("" : "+r"(x), "+r"(x4))
+
 INLINE void round_row(uint16_t *out, const float *x, long width) {
     for (long i = 0; i < width; i += 32)
         _mm512_storeu_si512(out + i, (__m512i)_mm512_cvtne2ps_pbh(load(x + i + 16), load(x + i)));
@@ -109,10 +113,11 @@ INLINE void dot_tile_bf16(const Tile *t, int rows) {
     const char *p = t->weights, *ahead = t->ahead;
     vec sum[TILE_ROWS][2];
     EACH(r, v) sum[r][v] = load(t->out + r * t->out_stride + v * LANES);
-    for (const uint16_t *x = t->x, *end = x + t->k; x < end; x += 2, p += 128) {
+    for (const uint16_t *x = t->x, *x4 = x + 4 * stride, *end = x + t->k; x < end; x += 2, x4 += 2, p += 128) {
+        PIN_ROWS();
         ahead = prefetch_lines(ahead, step, 2);
         __m512i w[2] = {_mm512_loadu_si512(p), _mm512_loadu_si512(p + 64)};
-        EACH(r, v) sum[r][v] = dot_pairs(sum[r][v], w[v], x + r * stride);
+        EACH(r, v) sum[r][v] = dot_pairs(sum[r][v], w[v], ROW(r));
     }
     EACH(r, v) store(t->out + r * t->out_stride + v * LANES, sum[r][v]);
 }
@@ -122,18 +127,19 @@ INLINE void dot_blocks(const Tile *t, int rows, int blocks, long first, __m512i 
     const int vectors = 2;
     const long stride = t->x_stride, step = t->ahead_step;
     const char *p = t->weights + first * BLOCK_BYTES, *ahead = t->ahead + first * (BLOCK_BYTES / 64) * step;
-    const uint16_t *x = (const uint16_t *)t->x + first * BLOCK;
+    const uint16_t *x = (const uint16_t *)t->x + first * BLOCK, *x4 = x + 4 * stride;
     vec sum[2][TILE_ROWS][2];
     UNROLL for (int b = 0; b < blocks; b++) EACH(r, v) sum[b][r][v] = splat(0);
     ahead = prefetch_lines(ahead, step, 2 * blocks);
-    _Pragma("GCC unroll 1") for (int group = 0; group < BLOCK / 8; group++, x += 8) {
+    _Pragma("GCC unroll 1") for (int group = 0; group < BLOCK / 8; group++, x += 8, x4 += 8) {
+        PIN_ROWS();
         ahead = prefetch_lines(ahead, step, 2 * blocks);
         UNROLL for (int pair = 0; pair < 4; pair++) UNROLL for (int b = 0; b < blocks; b++) {
             const char *words = p + b * BLOCK_BYTES + SCALE_BYTES + group * 128;
             __m512i w[2];
             UNROLL for (int v = 0; v < vectors; v++)
                 w[v] = _mm512_permutexvar_epi16((__m512i)((uvec)load(words + v * 64) >> 4 * pair), table);
-            EACH(r, v) sum[b][r][v] = dot_pairs(sum[b][r][v], w[v], x + b * BLOCK + 2 * pair + r * stride);
+            EACH(r, v) sum[b][r][v] = dot_pairs(sum[b][r][v], w[v], ROW(r) + b * BLOCK + 2 * pair);
         }
     }
     UNROLL for (int b = 0; b < blocks; b++) EACH(r, v) {
