@@ -12,13 +12,13 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also run the tests that need files from outside the repo")
+    parser.addoption("--all", action="store_true", help="also run the tests on OpenAI's spec, Triton and compose.yaml")
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("spec")])
-        items[:] = [item for item in items if not item.get_closest_marker("spec")]
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("extended")])
+        items[:] = [item for item in items if not item.get_closest_marker("extended")]
 
 
 @pytest.fixture(scope="session")

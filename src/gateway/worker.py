@@ -53,7 +53,7 @@ def start(link: Link) -> "Engine":
 
     from gateway.backends.load import load
     from gateway.engine.engine import Engine
-    from gateway.runtime import machine
+    from gateway.runtime import machine, rehearsal
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -61,14 +61,17 @@ def start(link: Link) -> "Engine":
     assert isinstance(order, channel.Load)
     torch.set_num_threads(order.hardware.threads or machine.usable_cores())
     runner, info = load(order.base, order.adapters, order.hardware, lambda *state: link.send(channel.Progress(*state)))
+    device = torch.device(info.device)
+    step_bytes = rehearsal.step_bytes(runner, device, info.context_length)
     machine.return_freed_memory()
-    link.send(channel.Loaded(info))
+    link.send(channel.Loaded(info, machine.free_memory(device), step_bytes))
 
     grant = link.inbox.get()
     assert isinstance(grant, channel.Allocate)
-    limits = runner.allocate(int(machine.free_memory(torch.device(info.device)) * grant.share))
+    limits = runner.allocate(grant.cache_bytes)
+    graphs = order.hardware.graphs and runner.capture()
     gc.freeze()  # or a full collection would walk all of torch and transformers in mid-stream
-    link.send(channel.Ready(limits.pages * limits.page_size))
+    link.send(channel.Ready(limits.pages * limits.page_size, graphs))
     return Engine(runner, limits)
 
 

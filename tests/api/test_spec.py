@@ -7,7 +7,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-pytestmark = pytest.mark.spec
+pytestmark = pytest.mark.extended
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -188,7 +188,7 @@ def test_a_damaged_file_is_named(zoo, file, damage, message):
 
 
 def test_too_little_memory_is_found_before_loading(zoo, monkeypatch):
-    monkeypatch.setattr("gateway.backends.load.free_memory", lambda device: 500_000)
+    monkeypatch.setattr("gateway.backends.placement.free_memory", lambda device: 500_000)
     with pytest.raises(LoadError, match=r"not enough memory.*--quantize nf4"):
         LocalEngine(zoo.model("llama"))
     assert LocalEngine(zoo.model("llama"), quantize="nf4").generate(PROMPT).tokens

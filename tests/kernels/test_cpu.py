@@ -105,7 +105,7 @@ def test_a_row_has_the_same_bits_in_any_batch(kernels, quantized):
         weight = Quantized(torch.randint(256, (70, 352), dtype=torch.uint8), torch.rand(70, 11), torch.randn(16))
     product = kernels.linear(weight, slots=2)
     product.set_lora(1, [LoraPart(torch.randn(8, 704), torch.randn(70, 8), 0.5)])
-    x, slots = kernels.buffer(40, 704).normal_(), torch.ones(40, dtype=torch.int32)
+    x, slots = kernels.buffer(40, 704).normal_(), probes.batch_of(kernels.device, 40, slots=torch.ones(40).int())
     whole, part = kernels.buffer(40, 70), kernels.buffer(40, 70)
     product.apply(whole, x, slots)
     for rows in range(1, 18):
@@ -115,7 +115,8 @@ def test_a_row_has_the_same_bits_in_any_batch(kernels, quantized):
 
 def test_a_recording_reads_new_inputs_and_new_adapters(kernels):
     product = kernels.linear(torch.eye(4, dtype=kernels.dtype), slots=2)
-    x, out, slots = kernels.buffer(1, 4), kernels.buffer(1, 4), torch.ones(1, dtype=torch.int32)
+    x, out = kernels.buffer(1, 4), kernels.buffer(1, 4)
+    slots = probes.batch_of(kernels.device, 1, slots=torch.ones(1).int())
     replay = kernels.capture(lambda: product.apply(out, x, slots))
     x.fill_(1)
     product.set_lora(1, [LoraPart(torch.ones(1, 4), torch.ones(2, 1), 0.5, offset=2)])

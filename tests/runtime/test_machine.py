@@ -46,6 +46,6 @@ def test_the_cache_takes_memory_only_as_it_is_used(zoo, kernels):
     engine = LocalEngine(folder, kernels=kernels)
     before = psutil.Process().memory_info().rss
     limits = engine.runner.allocate(2 << 30)
-    assert limits.pages * limits.page_size * 2 * 2 * 64 * 2 == 2 << 30  # layers, keys and values, width, bytes
+    assert (limits.pages + 1) * limits.page_size * 2 * 2 * 64 * 2 == 2 << 30  # layers, keys and values, width, bytes
     assert engine.generate(oracle.tokens(100)).tokens
     assert psutil.Process().memory_info().rss - before < 100 << 20

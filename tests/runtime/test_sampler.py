@@ -4,9 +4,13 @@ import transformers
 
 from gateway.core.generation import GenerationRequest, SamplingParams
 from gateway.engine.sequence import Sequence
-from gateway.runtime.sampler import sample
+from gateway.runtime import sampler
 
 DRAWS = 4000
+
+
+def sample(logits, sequences):
+    return sampler.sample(logits, sequences).tolist()
 
 
 def sequence(prompt=(0,), output=(), **params):

@@ -18,12 +18,12 @@ class Result:
 
 
 class LocalEngine:
-    def __init__(self, base, adapters=(), kernels="auto", **spec):
+    def __init__(self, base, adapters=(), kernels="auto", device="cpu", cache_bytes=256 << 20, **spec):
         self._digests = {adapter: f"digest{index}" for index, adapter in enumerate(adapters)}
         specs = [AdapterSpec(str(path), digest) for path, digest in self._digests.items()]
-        base = BaseSpec(path=str(base), device="cpu", **spec)
+        base = BaseSpec(path=str(base), device=device, **spec)
         self.runner, self.info = load(base, specs, Hardware(kernels=kernels), lambda done, total: None)
-        self._limits, self._ids = self.runner.allocate(256 << 20), itertools.count()
+        self._limits, self._ids = self.runner.allocate(cache_bytes), itertools.count()
         self.restart()
 
     def restart(self, **limits):

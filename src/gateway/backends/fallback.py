@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from gateway.backends.adapter_config import FALLBACK_ONLY, describe, read_lora_config
 from gateway.backends.checkpoint import Checkpoint, name_some
 from gateway.backends.families import Config
+from gateway.backends.placement import room_on
 from gateway.backends.quantization import FourBit, bitsandbytes
 from gateway.core.errors import LoadError, one_line
 from gateway.core.files import ADAPTER_WEIGHTS
@@ -20,9 +21,16 @@ Model = Any
 
 
 def load_model(
-    spec: BaseSpec, folder: Path, config: Config, device: torch.device, dtype: torch.dtype, four_bit: FourBit | None
+    spec: BaseSpec,
+    folder: Path,
+    config: Config,
+    devices: list[torch.device],
+    dtype: torch.dtype,
+    four_bit: FourBit | None,
 ) -> Model:
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"device_map": {"": devices[0]}}
+    if len(devices) > 1:  # with no entry for the CPU, so that nothing is left there
+        options = {"device_map": "auto", "max_memory": {device.index: room_on(device) for device in devices}}
     if four_bit and not four_bit.stored:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type=four_bit.kind, bnb_4bit_use_double_quant=four_bit.double
@@ -34,7 +42,6 @@ def load_model(
             folder,
             config=config,
             dtype=dtype,
-            device_map={"": device},
             trust_remote_code=spec.trust_remote_code and not type(config).__module__.startswith("transformers."),
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # reported below, by name

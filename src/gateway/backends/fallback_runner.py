@@ -12,7 +12,7 @@ from gateway.core.errors import one_line
 from gateway.engine.runner import Limits, Outcome
 from gateway.engine.sequence import Chunk, Sequence
 from gateway.kernels.protocol import PAGE_SIZE
-from gateway.runtime.outcomes import sample_into, score_into
+from gateway.runtime.outcomes import Readout
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by architecture and transformers release
 _STEP_SEQUENCES = 16
@@ -51,6 +51,9 @@ class FallbackRunner:
             rope_border=rope_border(config),
         )
 
+    def capture(self) -> bool:
+        return False
+
     @torch.no_grad()
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
         # Not every architecture can go on with a prefill, so a prompt runs whole, with its last chunk.
@@ -65,9 +68,11 @@ class FallbackRunner:
             logits = self._forward(sequence)
         except Exception as error:
             return Outcome(error=f"The model failed: {one_line(error)}")
-        score_into(outcome, sequence, sequence.unscored, lambda rows: logits[rows.start : rows.stop], self._dtype)
+        readout = Readout(logits.device, self._dtype)
+        readout.score(outcome, sequence, sequence.unscored, lambda rows: logits[rows.start : rows.stop])
         if chunk.samples:
-            sample_into([(sequence, outcome)], logits[-1:], self._dtype)
+            readout.sample([(sequence, outcome)], logits[-1:])
+        readout.finish()
         return outcome
 
     def _forward(self, sequence: Sequence) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """Finds the backend from a model's files, and loads it."""
 
 import itertools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from gateway.backends import fallback, families
+from gateway.backends import fallback, families, placement
 from gateway.backends.checkpoint import Checkpoint
 from gateway.backends.fallback_runner import FallbackRunner
 from gateway.backends.lora import LoraAdapter
@@ -21,13 +20,11 @@ from gateway.core.files import CONFIG, MODEL_WEIGHTS, clean_view, read_json
 from gateway.core.specs import AdapterSpec, BaseSpec, Hardware, ModelInfo
 from gateway.engine.runner import Runner
 from gateway.kernels.select import select_kernels
-from gateway.runtime.machine import free_memory
 from gateway.runtime.runner import DecoderRunner
 
 OnProgress = Callable[[int, int], None]  # done, total
 
 _CONTEXT_IF_UNDECLARED = 2048
-_FOUR_BIT_BYTES = 0.5 + 4 / 64  # a code, and its share of a scale
 
 
 @dataclass(frozen=True)
@@ -39,16 +36,21 @@ class _Base:
     dtype: torch.dtype
     four_bit: FourBit | None
 
+    def weight_bytes(self, dtype: torch.dtype, widens: bool) -> int:
+        return placement.weight_bytes(self.checkpoint, dtype, bool(self.four_bit), widens)
+
 
 def load(
     spec: BaseSpec, adapters: list[AdapterSpec], hardware: Hardware, on_progress: OnProgress
 ) -> tuple[Runner, ModelInfo]:
-    folder, device = Path(spec.path), _device(spec.device)
+    folder, device = Path(spec.path), placement.choose_device(spec.device)
     raw = read_json(folder / CONFIG)
     checkpoint = Checkpoint(folder, MODEL_WEIGHTS)
     with clean_view(folder) as view:
         config = _config(spec, view, raw)
-        base = _Base(spec, config, checkpoint, device, _dtype(spec, checkpoint, device), four_bit(spec, raw))
+        base = _Base(
+            spec, config, checkpoint, device, placement.choose_dtype(spec, checkpoint, device), four_bit(spec, raw)
+        )
         if reason := _why_fallback(base, raw):
             return _load_fallback(base, view, adapters, reason, stored_method(raw))
     return _load_decoder(base, adapters, hardware, on_progress)
@@ -57,6 +59,8 @@ def load(
 def _why_fallback(base: _Base, raw: dict[str, Any]) -> str | None:
     if base.spec.backend == "transformers":
         return "the manifest asks for it"
+    if placement.must_spread(base.spec, base.device, base.weight_bytes(base.dtype, widens=False)):
+        return "its weights need several cards"
     method = stored_method(raw)
     missing = f"{method} weights" if method and not base.four_bit else families.unimplemented(raw, base.config)
     return missing and f"our decoder doesn't implement {missing}"
@@ -66,8 +70,9 @@ def _load_decoder(
     base: _Base, specs: list[AdapterSpec], hardware: Hardware, on_progress: OnProgress
 ) -> tuple[Runner, ModelInfo]:
     adapters = {spec.digest: LoraAdapter(Path(spec.path)) for spec in specs}
-    _check_memory(base, base.dtype, [adapter.checkpoint for adapter in adapters.values()], widens=False)
-    kernels = select_kernels(base.device, base.dtype, hardware.kernels)
+    needed = sum(placement.weight_bytes(adapter.checkpoint, base.dtype, False, True) for adapter in adapters.values())
+    placement.check_fit(needed + base.weight_bytes(base.dtype, widens=False), [base.device], bool(base.four_bit))
+    kernels = select_kernels(base.device, base.dtype, families.architecture(base.config).heads, hardware.kernels)
     done, total = itertools.count(1), base.config.num_hidden_layers + len(adapters)
     loader = DecoderLoader(base.checkpoint, base.config, kernels, base.four_bit, slots=len(adapters) + 1)
     decoder = loader.load(lambda: on_progress(next(done), total))
@@ -93,10 +98,12 @@ def _load_fallback(
 ) -> tuple[Runner, ModelInfo]:
     bitsandbytes()  # before transformers or PEFT imports it unguarded
     dtype = base.dtype
-    if base.spec.dtype == "auto" and base.device.type == "cpu" and not _cpu_is_fast_in(dtype):
+    if base.spec.dtype == "auto" and base.device.type == "cpu" and not placement.cpu_is_fast_in(dtype):
         dtype = torch.float32
-    _check_memory(base, dtype, [], widens=True)
-    model = fallback.load_model(base.spec, folder, base.config, base.device, dtype, base.four_bit)
+    needed = base.weight_bytes(dtype, widens=True)
+    devices = placement.cards() if placement.must_spread(base.spec, base.device, needed) else [base.device]
+    placement.check_fit(needed, devices, bool(base.four_bit))
+    model = fallback.load_model(base.spec, folder, base.config, devices, dtype, base.four_bit)
     text_config = model.config.get_text_config()
     context_length = families.context_length(text_config) or _CONTEXT_IF_UNDECLARED
     model, descriptions = fallback.add_adapters(model, adapters)
@@ -126,41 +133,3 @@ def _config(spec: BaseSpec, folder: Path, raw: dict[str, Any]) -> families.Confi
         return AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
     except Exception as error:
         raise LoadError(f"transformers can't read {Path(spec.path, CONFIG)}: {one_line(error)}") from None
-
-
-def _device(name: str) -> torch.device:
-    cards = torch.cuda.device_count()
-    if name == "cpu" or (name == "auto" and not cards):
-        return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
-    if index >= cards:
-        raise LoadError(f"there is no device {name}: torch {torch.__version__} sees {cards} GPUs. Use --device cpu.")
-    return torch.device("cuda", index)
-
-
-def _dtype(spec: BaseSpec, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
-    dtype: torch.dtype = checkpoint.main_dtype() if spec.dtype == "auto" else getattr(torch, spec.dtype)
-    lacks_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-    return torch.float16 if spec.dtype == "auto" and dtype == torch.bfloat16 and lacks_bf16 else dtype
-
-
-def _cpu_is_fast_in(dtype: torch.dtype) -> bool:
-    return dtype == torch.bfloat16 and bool(torch.cpu._is_avx512_bf16_supported())
-
-
-def _check_memory(base: _Base, dtype: torch.dtype, adapters: list[Checkpoint], widens: bool) -> None:
-    """`widens`: whether 16-bit weights take four bytes under float32."""
-    needed = sum(math.prod(entry.shape) * dtype.itemsize for part in adapters for entry in part.entries.values())
-    for name, entry in base.checkpoint.entries.items():
-        size: float = dtype.itemsize if widens else min(dtype.itemsize, entry.dtype.itemsize)
-        if not entry.dtype.is_floating_point:
-            size = 1
-        elif base.four_bit and len(entry.shape) == 2 and not any(word in name for word in ("embed", "lm_head", "wte")):
-            size = _FOUR_BIT_BYTES
-        needed += int(math.prod(entry.shape) * size)
-    if needed > (free := free_memory(base.device)):
-        fix = "Free some memory." if base.four_bit else "Free some memory, or use --quantize nf4."
-        raise LoadError(
-            f"not enough memory: the weights need {needed / 1e9:.2f} GB, "
-            f"and {free / 1e9:.2f} GB is free on {base.device}. {fix}"
-        )

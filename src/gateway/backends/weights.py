@@ -82,7 +82,10 @@ class DecoderLoader:
                 torch.cat([part.scales for part in quantized]),
             )
             return Quantized(codes, scales, quantized[0].table)
-        dense = [self._stored(part.decode() if isinstance(part, Quantized) else part).cpu() for part in parts]
+        dense = [
+            self._stored(part.decode() if isinstance(part, Quantized) else part).to(self._kernels.device)
+            for part in parts
+        ]
         return torch.cat(dense) if len(dense) > 1 else dense[0]
 
     def _stored(self, weight: Tensor) -> Tensor:

@@ -65,7 +65,14 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     _flag(parser, "trust-remote-code", "let a model run the Python code that it brings", False)
     _flag(parser, "memory-fraction", "the KV caches' share of the free memory", type=fraction, metavar="SHARE")
     _flag(parser, "threads", "for each engine", type=_number(int, 1, 1024, "from 1 to 1024"), metavar="N")
-    _flag(parser, "kernels", "force one level of the CPU kernels", "auto", **_one_of(get_args(KernelChoice)))
+    _flag(
+        parser,
+        "kernels",
+        "force the reference, or one level of the CPU kernels",
+        "auto",
+        **_one_of(get_args(KernelChoice)),
+    )
+    _flag(parser, "no-graphs", "on a GPU, run without CUDA graphs", False)
     _flag(parser, "verbose", "log details and tracebacks", False)
 
 
@@ -94,7 +101,7 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
     return Settings(
         models=arguments.models,
         adapters=arguments.adapters,
-        hardware=Hardware(threads=arguments.threads, kernels=arguments.kernels),
+        hardware=Hardware(threads=arguments.threads, kernels=arguments.kernels, graphs=not arguments.no_graphs),
         memory_fraction=arguments.memory_fraction,
         device=check_device(arguments.device),
         dtype=arguments.dtype,

@@ -17,6 +17,12 @@ def weights(model: ServedModel) -> str:
     return f"{info.quantization}, computed in {info.dtype}" if info.quantization else info.dtype
 
 
+def runs_on(model: ServedModel) -> str:
+    info = model.info
+    graphs = "" if info.device == "cpu" else ", with CUDA graphs" if model.graphs else ", without CUDA graphs"
+    return f"{info.device}, {info.kernels} kernels{graphs}"
+
+
 def base_note(model: ServedModel) -> str | None:
     """An adapter's files don't say how its base was quantized in training."""
     if not model.plan.adapter or model.info.quantization:
@@ -26,8 +32,7 @@ def base_note(model: ServedModel) -> str | None:
 
 def summary(model: ServedModel) -> str:
     on = f" on {model.plan.base_name}" if model.plan.adapter else ""
-    info = model.info
-    return f"{model.plan.name}: {backend(model)}{on}; {weights(model)}; {info.device}, {info.kernels} kernels"
+    return f"{model.plan.name}: {backend(model)}{on}; {weights(model)}; {runs_on(model)}"
 
 
 def details(model: ServedModel) -> str:
@@ -43,7 +48,7 @@ def details(model: ServedModel) -> str:
         "adapter": plan.adapter and info.adapters[plan.adapter.digest],
         "weights": weights(model),
         "note": base_note(model),
-        "runs on": f"{info.device}, {info.kernels} kernels",
+        "runs on": runs_on(model),
         "context": f"{model.context_length} tokens; the cache holds {model.cache_tokens}",
         "defaults": ", ".join(f"{name} {value!r}" for name, value in text.defaults.given().items()),
         "template": text.template.origin + folds,

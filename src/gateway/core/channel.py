@@ -23,7 +23,7 @@ class Load(_Message):
 
 
 class Allocate(_Message):
-    share: float  # of the device's free memory
+    cache_bytes: int
 
 
 class Submit(_Message):
@@ -46,10 +46,13 @@ class Log(_Message):
 
 class Loaded(_Message):
     info: ModelInfo
+    free_bytes: int  # on its device, now
+    step_bytes: int  # what a step takes while it runs
 
 
 class Ready(_Message):
     cache_tokens: int
+    graphs: bool
 
 
 class Failed(_Message):

@@ -7,7 +7,7 @@ from msgspec import Struct
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 Quantize = Literal["nf4", "fp4"]
 Backend = Literal["auto", "transformers"]
-KernelChoice = Literal["auto", "avx512_bf16", "avx512", "avx2", "reference"]
+KernelChoice = Literal["auto", "triton", "avx512_bf16", "avx512", "avx2", "reference"]
 
 
 class BaseSpec(Struct, frozen=True, kw_only=True):
@@ -30,6 +30,7 @@ class AdapterSpec(Struct, frozen=True):
 class Hardware(Struct, frozen=True, kw_only=True):
     threads: int | None = None  # None: the cores that this process may use
     kernels: KernelChoice = "auto"
+    graphs: bool = True
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):

@@ -27,7 +27,10 @@ class Outcome:
 
 class Runner(Protocol):
     def allocate(self, memory: int) -> Limits:
-        """Sets up a cache of at most `memory` bytes. Called once, before any step."""
+        """Sets up a cache of at most `memory` bytes, in place of any earlier one."""
+
+    def capture(self) -> bool:
+        """After `allocate`, records CUDA graphs. Returns whether decode steps will use them."""
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
         """One outcome for each chunk. A chunk may read pages that an earlier one in the list writes."""

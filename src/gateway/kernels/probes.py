@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from gateway.core.errors import one_line
 from gateway.kernels.protocol import (
     BLOCK_SIZE,
     PAGE_SIZE,
     Batch,
     HeadNorms,
     Heads,
+    HostRows,
     Kernels,
     LoraPart,
     Quantized,
@@ -46,6 +48,14 @@ class _Inputs:
         return (1 + self.normal(width) / 4).to(self._kernels.device)
 
 
+def batch_of(device: torch.device, rows: int, decodes_only: bool = False, **given: Tensor) -> Batch:
+    """A batch with the `given` tensors, and zeros for the rest."""
+    names = ("tokens", "positions", "sequences", "slots", "page_tables", "cos", "sin")
+    host = {name: given.get(name, torch.zeros(rows, dtype=torch.int32)) for name in names}
+    copies = HostRows(host["positions"], host["sequences"], host["slots"])
+    return Batch(**{name: tensor.to(device) for name, tensor in host.items()}, host=copies, decodes_only=decodes_only)
+
+
 def linear(
     kernels: Kernels,
     rows: int,
@@ -70,7 +80,7 @@ def linear(
     slots = random.integers(len(ranks) + 1, rows)
     slots[rows // 2 :] = len(ranks)  # a long run too, as a prefill has
     out = random.activations(rows, outputs)
-    product.apply(out, random.activations(rows, inputs), slots.to(kernels.device))
+    product.apply(out, random.activations(rows, inputs), batch_of(kernels.device, rows, slots=slots))
     return out
 
 
@@ -114,10 +124,10 @@ def attention(
     for counts in steps:
         rows = [(s, lengths[s] + i) for s, count in enumerate(counts) for i in range(count)]
         lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
-        owners, positions = torch.tensor(rows, dtype=torch.int32).T.contiguous()
-        angles, zeros = random.normal(len(rows), (rotated or heads.dim) // 2), torch.zeros_like(owners)
-        tensors = zeros, positions, owners, zeros, tables, angles.cos(), angles.sin()
-        batch = Batch(*(tensor.to(kernels.device) for tensor in tensors))
+        owners, positions = (torch.tensor(column, dtype=torch.int32) for column in zip(*rows, strict=True))
+        angles = random.normal(len(rows), (rotated or heads.dim) // 2)
+        columns = {"positions": positions, "sequences": owners, "cos": angles.cos(), "sin": angles.sin()}
+        batch = batch_of(kernels.device, len(rows), max(counts) == 1, page_tables=tables, **columns)
         qkv = random.activations(len(rows), (heads.queries + 2 * heads.keys) * heads.dim)
         outputs.append(random.activations(len(rows), heads.queries * heads.dim))
         kernels.rope_cache(qkv, cache, batch, heads, norms)
@@ -131,17 +141,31 @@ def error(kernels: Kernels, probe: Probe) -> float:
     return float((probe(kernels).float() - expected).abs().max() / expected.abs().max())
 
 
-_AT_LOAD: dict[str, Probe] = {
-    "dense product": functools.partial(linear, rows=19, outputs=72, inputs=320, ranks=(4, 16)),
-    "4-bit product": functools.partial(linear, rows=19, outputs=72, inputs=320, quantized=True),
-    "4-bit product of one row": functools.partial(linear, rows=1, outputs=72, inputs=320, quantized=True),
-    "embedding": functools.partial(lookup, rows=5, vocabulary=70, width=48),
-    "norm": functools.partial(add_norm, rows=5, width=72),
-    "gated activation": functools.partial(gated, rows=5, width=72),
-    "attention": functools.partial(attention, heads=Heads(6, 2, 64), steps=[(70, 3), (1, 1)], normed=True),
-}
+def at_load(heads: Heads) -> dict[str, list[Probe]]:
+    """For each kernel, a probe of each of its paths, at sizes that compile to the same code as a model's."""
+    product = functools.partial(linear, outputs=160, inputs=320)
+    attend = functools.partial(attention, heads=heads, steps=[(70, 1, 3), (1, 1, 1)])
+    return {
+        "dense product": [
+            functools.partial(product, rows=19),
+            functools.partial(lookup, rows=5, vocabulary=70, width=48),
+        ],
+        "4-bit product": [functools.partial(product, rows=rows, quantized=True) for rows in (1, 5, 19, 70)],
+        "LoRA": [functools.partial(product, rows=rows, ranks=(4, 16)) for rows in (19, 130)],
+        "norm": [functools.partial(add_norm, rows=5, width=80)],
+        "RoPE": [attend, functools.partial(attend, normed=True, rotated=heads.dim // 4 * 2)],
+        "attention": [attend, functools.partial(attend, window=20)],
+        "gated activation": [functools.partial(gated, rows=5, width=80)],
+    }
 
 
-def mismatches(kernels: Kernels) -> list[str]:
-    """The kernels that disagree with the reference."""
-    return [name for name, probe in _AT_LOAD.items() if not error(kernels, probe) <= TOLERANCE[kernels.dtype]]
+def fault(kernels: Kernels, probes: Sequence[Probe]) -> str | None:
+    """Why `kernels` fail these probes, if they do."""
+    for probe in probes:
+        try:
+            distance = error(kernels, probe)
+        except Exception as failure:
+            return f"{type(failure).__name__}: {one_line(failure)}"
+        if not distance <= TOLERANCE[kernels.dtype]:
+            return f"it is {distance:.2g} off the reference"
+    return None

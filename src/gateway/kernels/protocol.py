@@ -34,7 +34,7 @@ class Quantized:
         return Quantized(self.codes.to(device), self.scales.to(device), self.table.to(device))
 
     def decode(self) -> Tensor:
-        pairs = torch.cartesian_prod(self.table, self.table)  # the two values of each byte
+        pairs = torch.stack([self.table.repeat_interleave(16), self.table.repeat(16)], 1)  # the two values of each byte
         values = torch.nn.functional.embedding(self.codes.int(), pairs)
         return values.view(*self.scales.shape, BLOCK_SIZE).mul_(self.scales[..., None]).view(self.shape)
 
@@ -69,6 +69,15 @@ class HeadNorms:
 
 
 @dataclass(frozen=True)
+class HostRows:
+    """The host's copies of a batch's columns, for the reference to read without waiting for a GPU."""
+
+    positions: Tensor
+    sequences: Tensor
+    slots: Tensor
+
+
+@dataclass(frozen=True)
 class Batch:
     """One step's rows. A sequence's rows are adjacent and in order."""
 
@@ -79,13 +88,15 @@ class Batch:
     page_tables: Tensor  # int32 [sequences, pages]
     cos: Tensor  # float32 [rows, rotated dims / 2]
     sin: Tensor
+    host: HostRows
+    decodes_only: bool = False  # a promise that no sequence has two rows, other than the padding
 
 
 class Linear(Protocol):
     def set_lora(self, slot: int, parts: Sequence[LoraPart]) -> None:
         """Replaces what `slot` adds. Recorded steps see the change."""
 
-    def apply(self, out: Tensor, x: Tensor, slots: Tensor | None = None) -> None:
+    def apply(self, out: Tensor, x: Tensor, batch: Batch | None = None) -> None:
         """out = x @ weight.T + bias + each row's LoRA"""
 
     def lookup(self, out: Tensor, ids: Tensor) -> None:
@@ -101,6 +112,7 @@ class Kernels(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype  # of the cache and the adapters. Activations may be wider.
+    graph_rows: tuple[int, ...]  # if `capture` is costly, the sizes of decode step worth it; else empty
 
     def buffer(self, rows: int, width: int) -> Tensor: ...
 

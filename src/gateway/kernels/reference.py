@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from gateway.kernels.host_memory import lazy_zeros
-from gateway.kernels.protocol import PAGE_SIZE, Batch, HeadNorms, Heads, LoraPart, Quantized, Weight
+from gateway.kernels.protocol import PAGE_SIZE, Batch, HeadNorms, Heads, HostRows, LoraPart, Quantized, Weight
 
-_WIDENED_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 27}  # weights; on a CPU, few enough to stay in its caches
+_CPU_WIDENED, _GPU_WIDENED = 1 << 19, 1 << 25  # weights at once; on a CPU, few enough to stay in its caches
+_GATHERED_KEYS = 1 << 15  # positions that one call of attention copies out of their pages
+_SCORES = 1 << 22  # pairs of a query and a key, for each head, in one call
 
 
 def _runs(labels: Tensor) -> Iterator[tuple[int, slice]]:
@@ -18,6 +20,22 @@ def _runs(labels: Tensor) -> Iterator[tuple[int, slice]]:
     for value, count in zip(values.tolist(), counts.tolist(), strict=True):
         yield value, slice(start, start + count)
         start += count
+
+
+def _attention_groups(host: HostRows) -> Iterator[tuple[slice, int, int]]:
+    """Adjacent rows that can attend in one call: the rows, how many each sequence has, and the longest context."""
+    positions, start, count, longest = host.positions.tolist(), 0, 0, 0
+    for _, run in _runs(host.sequences):
+        step = max(1, _SCORES // (positions[run.stop - 1] + 1))
+        for first in range(run.start, run.stop, step):
+            size = min(step, run.stop - first)
+            length = positions[first + size - 1] + 1
+            rows, both = first + size - start, max(longest, length)
+            if count and (size != count or rows // size * both > _GATHERED_KEYS or rows * both > _SCORES):
+                yield slice(start, first), count, longest
+                start, both = first, length
+            count, longest = size, both
+    yield slice(start, len(positions)), count, longest
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -47,29 +65,38 @@ class ReferenceLinear:
 
         self._loras[slot] = [LoraPart(stored(part.a), stored(part.b), part.scale, part.offset) for part in parts]
 
-    def apply(self, out: Tensor, x: Tensor, slots: Tensor | None = None) -> None:
+    def apply(self, out: Tensor, x: Tensor, batch: Batch | None = None) -> None:
+        self._multiply(out, x)
+        if self._bias is not None:
+            out += self._bias
+        if batch:
+            self._add_loras(out, x, batch)
+
+    def lookup(self, out: Tensor, ids: Tensor) -> None:
+        assert isinstance(self._weight, Tensor)
+        out.copy_(self._weight.index_select(0, ids))
+
+    def _multiply(self, out: Tensor, x: Tensor) -> None:
+        if isinstance(self._weight, Tensor) and self._weight.dtype == x.dtype:
+            torch.mm(x, self._weight.T, out=out)
+            return
         outputs, inputs = self._weight.shape
-        step = max(1, _WIDENED_AT_ONCE[self._device.type] // inputs)
+        step = max(1, (_CPU_WIDENED if self._device.type == "cpu" else _GPU_WIDENED) // inputs)
         for start in range(0, outputs, step):
             block = self._weight[start : start + step]
             dense = block.decode() if isinstance(block, Quantized) else block
             out[:, start : start + step] = functional.linear(x, dense.to(x.dtype))
-        if self._bias is not None:
-            out += self._bias
-        if slots is None or not self._loras:
-            return
-        for slot, rows in _runs(slots):
+
+    def _add_loras(self, out: Tensor, x: Tensor, batch: Batch) -> None:
+        for slot, rows in _runs(batch.host.slots) if self._loras else ():
             for part in self._loras.get(slot, ()):
                 update = x[rows] @ part.a.to(x.dtype).T @ part.b.to(x.dtype).T
-                out[rows, part.offset : part.offset + len(part.b)] += part.scale * update
-
-    def lookup(self, out: Tensor, ids: Tensor) -> None:
-        assert isinstance(self._weight, Tensor)
-        out.copy_(self._weight[ids])
+                out[rows, part.offset : part.offset + len(part.b)].add_(update, alpha=part.scale)
 
 
 class ReferenceKernels:
     name = "reference"
+    graph_rows: tuple[int, ...] = ()
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -107,20 +134,20 @@ class ReferenceKernels:
         cache[pages, batch.positions % PAGE_SIZE] = torch.stack([keys, values], 1).to(self.dtype)
 
     def attention(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, heads: Heads, window: int) -> None:
-        queries = _split(qkv, heads)[0]
-        for sequence, rows in _runs(batch.sequences):
-            positions = batch.positions[rows]
-            length = int(positions[-1]) + 1
-            pages = batch.page_tables[sequence, : -(-length // PAGE_SIZE)]
-            keys, values = (
-                cache[pages].flatten(0, 1)[:length].to(qkv.dtype).permute(1, 2, 0, 3)
-            )  # [head, position, dim]
-            distance = positions[:, None] - torch.arange(length, device=self.device)
+        group = heads.queries // heads.keys
+        for rows, count, length in _attention_groups(batch.host):
+            positions = batch.positions[rows].view(-1, count)  # [sequence, query]
+            pages = batch.page_tables[batch.sequences[rows][::count], : -(-length // PAGE_SIZE)]
+            distance = positions[..., None] - torch.arange(pages.shape[1] * PAGE_SIZE, device=self.device)
             visible = (distance >= 0) & (distance < (window or length))
-            attended = functional.scaled_dot_product_attention(
-                queries[None, rows].transpose(1, 2), keys[None], values[None], visible, enable_gqa=True
-            )
-            out[rows] = attended[0].transpose(0, 1).flatten(1)
+            # Zeroed as well as masked: beyond a sequence's end, a reused page may hold NaN.
+            gathered = cache[pages].flatten(1, 2).masked_fill_(distance[:, -1, :, None, None, None] < 0, 0)
+            keys, values = gathered.to(qkv.dtype).permute(2, 0, 3, 1, 4)  # [sequence, head, position, dim]
+            # A group's heads pass for more queries of one head, which keeps torch on its fused kernels.
+            queries = _split(qkv[rows], heads)[0].reshape(-1, count, heads.keys, group, heads.dim).transpose(1, 2)
+            mask = visible.repeat_interleave(group, 1)[:, None]
+            attended = functional.scaled_dot_product_attention(queries.flatten(2, 3), keys, values, mask)
+            out[rows] = attended.reshape(queries.shape).transpose(1, 2).reshape(-1, out.shape[1])
 
     def gated(self, out: Tensor, gate_up: Tensor) -> None:
         gate, up = gate_up.chunk(2, 1)

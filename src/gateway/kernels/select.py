@@ -1,6 +1,7 @@
 """The best kernels that this machine has and that pass their check."""
 
 import logging
+import os
 
 import torch
 
@@ -8,16 +9,38 @@ from gateway.core.errors import LoadError
 from gateway.kernels import probes
 from gateway.kernels.cpu import abi
 from gateway.kernels.cpu.kernels import CpuKernels
-from gateway.kernels.protocol import Kernels
+from gateway.kernels.protocol import Heads, Kernels
 from gateway.kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
 
 
-def select_kernels(device: torch.device, dtype: torch.dtype, wanted: str = "auto") -> Kernels:
-    """`wanted` forces one instruction level of the CPU kernels, or the reference."""
-    if device.type != "cpu" or wanted == "reference":
+def select_kernels(device: torch.device, dtype: torch.dtype, heads: Heads, wanted: str = "auto") -> Kernels:
+    """`wanted` forces Triton, one instruction level of the CPU kernels, or the reference."""
+    if wanted == "reference":
         return ReferenceKernels(device, dtype)
+    checks = probes.at_load(heads)
+    return _triton(device, dtype, checks) if device.type != "cpu" or wanted == "triton" else _c(dtype, checks, wanted)
+
+
+def _triton(device: torch.device, dtype: torch.dtype, checks: dict[str, list[probes.Probe]]) -> Kernels:
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise LoadError("on a CPU, the triton kernels run only with TRITON_INTERPRET=1, for tests. Use --kernels auto.")
+    try:
+        from gateway.kernels.cuda.kernels import KERNELS, CudaKernels
+    except ImportError as error:
+        log.error("using the slower torch reference, for Triton can't be imported: %s", error)
+        return ReferenceKernels(device, dtype)
+    passed = []
+    for name in KERNELS:
+        if fault := probes.fault(CudaKernels(device, dtype, [name]), checks[name]):
+            log.error("Triton's %s kernel failed its check, so the slower reference stands in: %s", name, fault)
+        else:
+            passed.append(name)
+    return CudaKernels(device, dtype, passed)
+
+
+def _c(dtype: torch.dtype, checks: dict[str, list[probes.Probe]], wanted: str) -> Kernels:
     try:
         levels, reason = abi.supported_levels(), "this CPU lacks AVX2"
     except OSError as error:
@@ -28,10 +51,10 @@ def select_kernels(device: torch.device, dtype: torch.dtype, wanted: str = "auto
             raise LoadError(f"the {wanted} kernels can't run: {reason}. Use --kernels auto.")
         levels = levels[levels.index(wanted) :]
     for level in levels:
-        wrong = probes.mismatches(CpuKernels(level, dtype))
+        wrong = [name for name in checks if probes.fault(CpuKernels(level, dtype), checks[name])]
         if not wrong:
             return CpuKernels(level, dtype)
         log.error("dropping the %s kernels, which disagree with the reference in: %s", level, ", ".join(wrong))
         reason = "they failed their check"
     log.warning("using the slower torch reference instead of the C kernels: %s", reason)
-    return ReferenceKernels(device, dtype)
+    return ReferenceKernels(torch.device("cpu"), dtype)

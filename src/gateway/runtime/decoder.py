@@ -69,14 +69,14 @@ class Decoder:
         delta = None
         for layer, cache, window in zip(self.layers, caches, self.shape.windows, strict=True):
             kernels.add_norm(x.hidden, x.residual, delta, layer.attention_norm, eps)
-            layer.qkv.apply(x.qkv, x.hidden, batch.slots)
+            layer.qkv.apply(x.qkv, x.hidden, batch)
             kernels.rope_cache(x.qkv, cache, batch, heads, layer.head_norms)
             kernels.attention(x.attended, x.qkv, cache, batch, heads, window)
-            layer.output.apply(x.delta, x.attended, batch.slots)
+            layer.output.apply(x.delta, x.attended, batch)
 
             kernels.add_norm(x.hidden, x.residual, x.delta, layer.mlp_norm, eps)
-            layer.gate_up.apply(x.gate_up, x.hidden, batch.slots)
+            layer.gate_up.apply(x.gate_up, x.hidden, batch)
             kernels.gated(x.gated, x.gate_up)
-            layer.down.apply(x.delta, x.gated, batch.slots)
+            layer.down.apply(x.delta, x.gated, batch)
             delta = x.delta
         kernels.add_norm(x.hidden, x.residual, delta, self.norm, eps)

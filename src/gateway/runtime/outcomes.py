@@ -10,45 +10,69 @@ from gateway.core.generation import Logprobs
 from gateway.engine.runner import Outcome
 from gateway.engine.sequence import Sequence
 from gateway.runtime.sampler import sample
+from gateway.runtime.transfer import download, upload, wait
 
 LOGIT_ROWS = 64  # rows of logits that exist at once: one can take a megabyte
 
 
-def sample_into(rows: list[tuple[Sequence, Outcome]], logits: Tensor, dtype: torch.dtype) -> None:
-    logits = logits.float()
-    finite = [math.isfinite(top) for top in logits.amax(1).tolist()]
-    if not all(finite):
-        logits = logits.nan_to_num(0, 0, 0)
-    tokens = sample(logits, [sequence for sequence, _ in rows])
-    for row, (sequence, outcome) in enumerate(rows):
-        if not finite[row]:
-            outcome.error = _not_finite(dtype)
-            continue
-        outcome.token = tokens[row]
-        if sequence.params.logprobs is not None:
-            [outcome.logprobs] = _logprobs(logits[row : row + 1], [tokens[row]], sequence.params.logprobs)
+class Readout:
+    """Queues a step's work on the device. `finish` waits for it, once, and fills in the outcomes."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        self._readers: list[Callable[[], None]] = []
+
+    def sample(self, rows: list[tuple[Sequence, Outcome]], logits: Tensor) -> None:
+        logits = logits.float()
+        tokens = sample(logits, [sequence for sequence, _ in rows])
+        host_tokens, host_tops = download(tokens), download(logits.amax(1))
+        wanted = [sequence.params.logprobs for sequence, _ in rows]
+        logprobs = None if all(count is None for count in wanted) else _logprobs(logits, tokens, wanted)
+
+        def read() -> None:
+            entries = logprobs() if logprobs else [None] * len(rows)
+            for row, (token, top) in enumerate(zip(host_tokens.tolist(), host_tops.tolist(), strict=True)):
+                outcome = rows[row][1]
+                if math.isfinite(top):
+                    outcome.token, outcome.logprobs = token, None if wanted[row] is None else entries[row]
+                else:
+                    outcome.error = self._not_finite()
+
+        self._readers.append(read)
+
+    def score(self, outcome: Outcome, sequence: Sequence, positions: range, logits: Callable[[range], Tensor]) -> None:
+        """Scores the prompt token after each of `positions`."""
+        parts = []
+        for start in range(0, len(positions), LOGIT_ROWS):
+            part = positions[start : start + LOGIT_ROWS]
+            targets = upload(sequence.tokens[part.start + 1 : part.stop + 1], self._device)
+            parts.append(_logprobs(logits(part).float(), targets, [sequence.params.logprobs] * len(part)))
+
+        def read() -> None:
+            outcome.prompt_logprobs = [entry for part in parts for entry in part()]
+            if any(math.isnan(entry.chosen) for entry in outcome.prompt_logprobs):
+                outcome.error = self._not_finite()
+
+        self._readers.append(read)
+
+    def finish(self) -> None:
+        wait(self._device)
+        for read in self._readers:
+            read()
+
+    def _not_finite(self) -> str:
+        name = str(self._dtype).removeprefix("torch.")
+        fix = "Serve it with --dtype bfloat16 or float32." if name == "float16" else "Check its weights for NaN."
+        return f"The model's logits are not finite in {name}. {fix}"
 
 
-def score_into(
-    outcome: Outcome, sequence: Sequence, positions: range, logits_at: Callable[[range], Tensor], dtype: torch.dtype
-) -> None:
-    """Scores the prompt token after each of `positions`."""
-    for start in range(0, len(positions), LOGIT_ROWS):
-        part = positions[start : start + LOGIT_ROWS]
-        targets = sequence.tokens[part.start + 1 : part.stop + 1]
-        outcome.prompt_logprobs += _logprobs(logits_at(part).float(), targets, sequence.params.logprobs or 0)
-    if any(math.isnan(entry.chosen) for entry in outcome.prompt_logprobs):
-        outcome.error = _not_finite(dtype)
+def _logprobs(logits: Tensor, tokens: Tensor, alternatives: list[int | None]) -> Callable[[], list[Logprobs]]:
+    logprobs, counts = logits.log_softmax(1), [count or 0 for count in alternatives]
+    chosen = download(logprobs.gather(1, tokens[:, None]))
+    values, ids = map(download, logprobs.topk(min(max(counts), logits.shape[1])))
 
+    def read() -> list[Logprobs]:
+        rows = zip(chosen.tolist(), ids.tolist(), values.tolist(), counts, strict=True)
+        return [Logprobs(own, list(zip(top, scores, strict=True))[:count]) for [own], top, scores, count in rows]
 
-def _logprobs(logits: Tensor, tokens: list[int], alternatives: int) -> list[Logprobs]:
-    logprobs = logits.log_softmax(1)
-    chosen = logprobs[range(len(tokens)), tokens].tolist()
-    values, ids = (part.tolist() for part in logprobs.topk(min(alternatives, logits.shape[1])))
-    return [Logprobs(chosen[row], list(zip(ids[row], values[row], strict=True))) for row in range(len(tokens))]
-
-
-def _not_finite(dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
-    fix = "Serve it with --dtype bfloat16 or float32." if dtype == torch.float16 else "Check its weights for NaN."
-    return f"The model's logits are not finite in {name}. {fix}"
+    return read

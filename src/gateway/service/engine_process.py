@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from gateway.core import channel
 from gateway.core.errors import EngineStopped, LoadError
 from gateway.core.generation import Event, GenerationRequest
-from gateway.core.specs import AdapterSpec, BaseSpec, Hardware, ModelInfo
+from gateway.core.specs import AdapterSpec, BaseSpec, Hardware
 
 log = logging.getLogger(__name__)
 
@@ -56,21 +56,20 @@ class EngineProcess:
 
     async def load(
         self, base: BaseSpec, adapters: list[AdapterSpec], hardware: Hardware, on_progress: Callable[[int, int], None]
-    ) -> ModelInfo:
+    ) -> channel.Loaded:
         self._send(channel.Load(base, adapters, hardware))
         while isinstance(report := await self._receive(), channel.Progress):
             on_progress(report.done, report.total)
         if not isinstance(report, channel.Loaded):
             raise await self._failure(report)
-        return report.info
+        return report
 
-    async def allocate(self, share: float) -> int:
-        """Gives the cache this share of the free memory. Returns how many tokens it holds."""
-        self._send(channel.Allocate(share))
+    async def allocate(self, cache_bytes: int) -> channel.Ready:
+        self._send(channel.Allocate(cache_bytes))
         if not isinstance(report := await self._receive(), channel.Ready):
             raise await self._failure(report)
         self._relay = asyncio.create_task(self._relay_events())
-        return report.cache_tokens
+        return report
 
     def new_id(self) -> int:
         return next(self._ids)

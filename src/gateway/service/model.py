@@ -34,6 +34,7 @@ class ServedModel:
     info: ModelInfo
     context_length: int
     cache_tokens: int
+    graphs: bool
     created: int = field(default_factory=lambda: int(time.time()))
 
     @property

@@ -2,27 +2,22 @@
 
 import asyncio
 import concurrent.futures
-import logging
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from gateway.config.settings import Settings
-from gateway.core.errors import LoadError, ModelNotFound, RequestError, StillLoading
-from gateway.core.specs import BaseSpec, ModelInfo
+from gateway.core.channel import Loaded
+from gateway.core.errors import ModelNotFound, RequestError, StillLoading
+from gateway.core.specs import BaseSpec
 from gateway.service.engine_process import EngineProcess
+from gateway.service.memory import cache_sizes, context_length
 from gateway.service.model import ServedModel, load_text
-from gateway.service.plan import Plan, make_plans
-
-log = logging.getLogger(__name__)
+from gateway.service.plan import make_plans
 
 T = TypeVar("T")
 ShowProgress = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
-
-# A CPU's memory is shared with all else on the machine.
-_MEMORY_FRACTION = {"cpu": 0.5, "cuda": 0.8}
-_LEAST_CONTEXT = 256
 
 
 def _no_progress(name: str) -> AbstractContextManager[Callable[[int, int], None]]:
@@ -44,18 +39,19 @@ class Registry:
         texts = await _in_background(lambda: load_text(plans))  # while the engines import torch
 
         # One at a time, so that each sees the memory that the others have left.
-        infos: dict[BaseSpec, ModelInfo] = {}
+        loaded: dict[BaseSpec, Loaded] = {}
         for base, engine in self._engines.items():
             adapters = {plan.adapter.digest: plan.adapter for plan in plans if plan.base == base and plan.adapter}
             with show_progress(engine.name) as on_progress:
-                infos[base] = await engine.load(base, list(adapters.values()), self._settings.hardware, on_progress)
-        capacities = await self._allocate(infos)
+                loaded[base] = await engine.load(base, list(adapters.values()), self._settings.hardware, on_progress)
+        sizes = cache_sizes(list(loaded.values()), self._settings.memory_fraction)
+        ready = {base: await self._engines[base].allocate(size) for base, size in zip(loaded, sizes, strict=True)}
 
-        models = [
-            ServedModel(plan, text, self._engines[plan.base], infos[plan.base], length, capacities[plan.base])
-            for plan, text in zip(plans, texts, strict=True)
-            for length in [_context_length(plan, infos[plan.base], capacities[plan.base])]
-        ]
+        models = []
+        for plan, text in zip(plans, texts, strict=True):
+            engine, info, cache = self._engines[plan.base], loaded[plan.base].info, ready[plan.base]
+            length = context_length(plan, info, cache.cache_tokens)
+            models.append(ServedModel(plan, text, engine, info, length, cache.cache_tokens, cache.graphs))
         self._models = {name: model for model in models for name in model.plan.names}
 
     async def close(self) -> None:
@@ -88,36 +84,6 @@ class Registry:
         if len(candidates) > 1:
             raise RequestError(f"`model` is required. Available models: {', '.join(self.by_name)}.", "model")
         return candidates[0]
-
-    async def _allocate(self, infos: dict[BaseSpec, ModelInfo]) -> dict[BaseSpec, int]:
-        """The engines on one device get equal caches."""
-        capacities = {}
-        for device in {info.device for info in infos.values()}:
-            bases = [base for base, info in infos.items() if info.device == device]
-            share = (self._settings.memory_fraction or _MEMORY_FRACTION[device.partition(":")[0]]) / len(bases)
-            for earlier, base in enumerate(bases):
-                # A GPU's cache takes its memory at once; a CPU's only as it is used.
-                left = 1 if device == "cpu" else 1 - earlier * share
-                capacities[base] = await self._engines[base].allocate(share / left)
-        return capacities
-
-
-def _context_length(plan: Plan, info: ModelInfo, cache_tokens: int) -> int:
-    wanted = plan.manifest.context_length
-    if wanted and wanted > info.context_length:
-        raise LoadError(
-            f"{plan.name} has a context of {info.context_length} tokens, so context_length can't be {wanted}."
-        )
-    if cache_tokens < (needed := wanted or min(info.context_length, _LEAST_CONTEXT)):
-        raise LoadError(
-            f"not enough memory: the cache of {plan.name} holds {cache_tokens} tokens, and its context needs {needed}. "
-            "Free some memory, raise --memory-fraction, lower context_length, or use --quantize nf4."
-        )
-    if not wanted and cache_tokens < info.context_length:
-        log.warning(
-            "%s: memory limits the context to %d of its %d tokens", plan.name, cache_tokens, info.context_length
-        )
-    return wanted or min(info.context_length, cache_tokens)
 
 
 async def _in_background(work: Callable[[], T]) -> T:

@@ -51,8 +51,8 @@ class CpuLinear:
             self._slots[slot] = abi.Lora()
             self._loras.pop(slot, None)
 
-    def apply(self, out: Tensor, x: Tensor, slots: Tensor | None = None) -> None:
-        loras = ctypes.addressof(self._slots), _address(slots)
+    def apply(self, out: Tensor, x: Tensor, batch: Batch | None = None) -> None:
+        loras = ctypes.addressof(self._slots), batch.slots.data_ptr() if batch else None
         rounds = self._kernels.dtype == torch.bfloat16
         self._kernels.call(abi.Linear(_rows(out), _rows(x), self._weight.struct, _address(self._bias), *loras, rounds))
 
@@ -62,6 +62,7 @@ class CpuLinear:
 
 class CpuKernels:
     device = torch.device("cpu")
+    graph_rows: tuple[int, ...] = ()
 
     def __init__(self, level: str, dtype: torch.dtype) -> None:
         self.name, self.dtype = level, dtype

@@ -11,6 +11,7 @@ from gateway.kernels.cpu import abi
 from gateway.kernels.cpu.abi import PANEL
 from gateway.kernels.host_memory import Arena
 from gateway.kernels.protocol import BLOCK_SIZE, LoraPart, Quantized, Weight
+from gateway.kernels.stacked_lora import stack
 
 
 @dataclass(frozen=True)
@@ -60,27 +61,8 @@ def _pack_quantized(weight: Quantized, arena: Arena) -> PackedMatrix:
 
 
 def pack_lora(parts: Sequence[LoraPart], outputs: int, dtype: torch.dtype, arena: Arena) -> PackedLora:
-    """Stacks the parts' A, and keeps of their block-diagonal B what each panel needs."""
-    a = torch.cat([part.a for part in parts])
-    scales = torch.cat([torch.full((len(part.a),), part.scale) for part in parts])
-    rank = len(a) + len(a) % 2
-    b = torch.zeros(outputs, rank)
-    panels = -(-outputs // PANEL)
-    starts, ends = torch.full((panels,), rank), torch.zeros(panels, dtype=torch.int64)
-    column = 0
-    for part in parts:
-        rows, columns = part.b.shape
-        b[part.offset : part.offset + rows, column : column + columns] = part.b
-        touched = slice(part.offset // PANEL, -(-(part.offset + rows) // PANEL))
-        starts[touched] = starts[touched].clamp(max=column - column % 2)
-        ends[touched] = column + columns
-        column += columns
-    width = int((ends - starts).max())
-    width += width % 2
-    starts = starts.clamp(max=rank - width)
-    b = b.gather(1, starts.repeat_interleave(PANEL)[:outputs, None] + torch.arange(width))
-
-    packed_a, packed_b = _pack_dense(a.to(dtype), arena), _pack_dense(b.to(dtype), arena)
-    scales, starts = panels_of(scales.float()), starts.int()
+    stacked = stack(parts, outputs, PANEL, multiple=2)
+    packed_a, packed_b = _pack_dense(stacked.a.to(dtype), arena), _pack_dense(stacked.b.to(dtype), arena)
+    scales, starts = panels_of(stacked.scales), stacked.starts
     struct = abi.Lora(packed_a.struct, packed_b.struct, scales.data_ptr(), starts.data_ptr())
     return PackedLora(struct, (*packed_a.memory, *packed_b.memory, scales, starts))

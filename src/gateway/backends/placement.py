@@ -1,0 +1,77 @@
+"""Where a model goes, in which type, and whether it fits there."""
+
+import logging
+import math
+
+import torch
+
+from gateway.backends.checkpoint import Checkpoint
+from gateway.core.errors import LoadError
+from gateway.core.specs import BaseSpec
+from gateway.runtime.machine import free_memory
+
+log = logging.getLogger(__name__)
+
+_FOUR_BIT_BYTES = 0.5 + 4 / 64  # a code, and its share of a scale
+_CARD_HEADROOM = 1 << 30  # for a step, and the least of caches
+
+
+def cards() -> list[torch.device]:
+    return [
+        torch.device("cuda", index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    ]
+
+
+def choose_device(name: str) -> torch.device:
+    """Makes it the current one, which is where Triton launches."""
+    if name == "cpu" or (name == "auto" and not cards()):
+        return torch.device("cpu")
+    index, count = int(name.partition(":")[2] or 0), len(cards())
+    if index >= count:
+        raise LoadError(f"there is no device {name}: torch {torch.__version__} sees {count} GPUs. Use --device cpu.")
+    torch.cuda.set_device(index)
+    return cards()[index]
+
+
+def choose_dtype(spec: BaseSpec, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+    dtype: torch.dtype = checkpoint.main_dtype() if spec.dtype == "auto" else getattr(torch, spec.dtype)
+    if dtype == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        log.warning("%s has no bfloat16, so the model runs in float16", device)
+        return torch.float16
+    return dtype
+
+
+def cpu_is_fast_in(dtype: torch.dtype) -> bool:
+    """In torch's own products."""
+    return dtype == torch.bfloat16 and bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype, four_bit: bool, widens: bool) -> int:
+    """`widens`: whether 16-bit weights take four bytes under float32."""
+    total = 0
+    for name, entry in checkpoint.entries.items():
+        size: float = dtype.itemsize if widens else min(dtype.itemsize, entry.dtype.itemsize)
+        if not entry.dtype.is_floating_point:
+            size = 1
+        elif four_bit and len(entry.shape) == 2 and not any(word in name for word in ("embed", "lm_head", "wte")):
+            size = _FOUR_BIT_BYTES
+        total += int(math.prod(entry.shape) * size)
+    return total
+
+
+def room_on(device: torch.device) -> int:
+    """For weights."""
+    return max(0, free_memory(device) - (_CARD_HEADROOM if device.type == "cuda" else 0))
+
+
+def must_spread(spec: BaseSpec, device: torch.device, needed: int) -> bool:
+    return spec.device == "auto" and device.type == "cuda" and len(cards()) > 1 and needed > room_on(device)
+
+
+def check_fit(needed: int, devices: list[torch.device], four_bit: bool) -> None:
+    if needed > (room := sum(map(room_on, devices))):
+        fix = "Free some memory." if four_bit else "Free some memory, or use --quantize nf4."
+        raise LoadError(
+            f"not enough memory: the weights need {needed / 1e9:.2f} GB, "
+            f"and there is room for {room / 1e9:.2f} GB on {' and '.join(map(str, devices))}. {fix}"
+        )

@@ -1,0 +1,97 @@
+"""A product on a GPU. Dense weights go to cuBLAS, as in the reference."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from gateway.core.errors import LoadError
+from gateway.kernels.cuda import four_bit, lora
+from gateway.kernels.cuda.card import Card
+from gateway.kernels.protocol import Batch, LoraPart, Quantized, Weight
+from gateway.kernels.reference import ReferenceLinear
+from gateway.kernels.stacked_lora import stack
+
+_MAX_RANK = 1024  # of a fused projection's parts together
+_LORA_PANEL = 128
+_FEW_ROWS = 128  # up to here, a LoRA's work is spread over more programs to fill the card
+
+
+class CudaLinear(ReferenceLinear):
+    def __init__(
+        self,
+        weight: Weight,
+        bias: Tensor | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        slots: int,
+        card: Card,
+        enabled: Collection[str],
+    ) -> None:
+        super().__init__(weight, bias, device, dtype)
+        self._card, self._enabled = card, enabled
+        self._adapters = torch.zeros(slots, len(lora.FIELDS), dtype=torch.int64, device=device)
+        self._adapter_memory: dict[int, list[Tensor]] = {}
+
+    def set_lora(self, slot: int, parts: Sequence[LoraPart]) -> None:
+        if "LoRA" not in self._enabled:
+            super().set_lora(slot, parts)
+            return
+        tensors, fields = [], [0] * len(lora.FIELDS)
+        if parts:
+            stacked = stack(parts, self._weight.shape[0], _LORA_PANEL, lora.RANK_STEP)
+            if len(stacked.a) > _MAX_RANK:
+                raise LoadError(
+                    f"an adapter's ranks on one fused projection add up to more than {_MAX_RANK}, the limit on a GPU. "
+                    'Merge it into its base, or set backend = "transformers".'
+                )
+            stored = stacked.a.to(self._dtype), stacked.scales, stacked.b.to(self._dtype), stacked.starts
+            tensors = [tensor.contiguous().to(self._device) for tensor in stored]
+            fields = [*(tensor.data_ptr() for tensor in tensors), len(stacked.a), stacked.b.shape[1]]
+        self._adapters[slot] = torch.tensor(fields).to(self._device)
+        self._adapter_memory[slot] = tensors
+
+    def _multiply(self, out: Tensor, x: Tensor) -> None:
+        weight, launch = self._weight, self._card.launch
+        if not isinstance(weight, Quantized) or "4-bit product" not in self._enabled:
+            super()._multiply(out, x)
+            return
+        rows, (outputs, inputs), fast_dot = len(x), weight.shape, self._card.has_fast_dot(x.dtype)
+        rest = weight.scales, weight.table, outputs, inputs
+        if rows <= (2 if fast_dot else 8):
+            words = weight.codes.view(torch.int32)
+            launch(four_bit.vector_product, (rows, cdiv(outputs, 8)), out, x, words, *rest, OUTPUTS=8, WORDS=128)
+        elif rows <= 64 and fast_dot:
+            tile = {"ROWS": 16 if rows <= 16 else 64, "OUTPUTS": 32, "INPUTS": 128}
+            launch(four_bit.matrix_product, (cdiv(outputs, 32),), out, x, weight.codes, *rest, rows, **tile)
+        else:
+            dense, grid = x.new_empty(outputs, inputs), (cdiv(outputs, 8), cdiv(inputs, 512))
+            launch(four_bit.decode, grid, dense, weight.codes, *rest, OUTPUTS=8, INPUTS=512)
+            torch.mm(x, dense.T, out=out)
+
+    def _add_loras(self, out: Tensor, x: Tensor, batch: Batch) -> None:
+        if "LoRA" not in self._enabled:
+            super()._add_loras(out, x, batch)
+        elif len(self._adapters) > 1:
+            rows, (outputs, inputs), fast_dot = len(x), self._weight.shape, self._card.has_fast_dot(x.dtype)
+            few = rows <= _FEW_ROWS
+            height = 64 if fast_dot and not few else 16
+            splits, runs = (min(16, self._card.processors), min(rows, 8, self._card.processors)) if few else (2, 1)
+            shrunk = x.new_empty(splits, rows, _MAX_RANK, dtype=torch.float32)
+            shared, tile = (batch.slots, self._adapters, rows), {"MAX_RANK": _MAX_RANK, "ROWS": height}
+            tiles, panels, launch = cdiv(rows, height), cdiv(outputs, _LORA_PANEL), self._card.launch
+            launch(
+                lora.shrink, (tiles, splits, runs), shrunk, x, *shared, inputs, INPUTS=128 if fast_dot else 64, **tile
+            )
+            launch(
+                lora.expand,
+                (tiles, panels, runs),
+                out,
+                shrunk,
+                *shared,
+                outputs,
+                PANEL=_LORA_PANEL,
+                SPLITS=splits,
+                **tile,
+            )

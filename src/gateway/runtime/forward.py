@@ -1,0 +1,66 @@
+"""The decoder's pass over one step, on fixed buffers: replayed from a recording where there is one."""
+
+import functools
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gateway.core.errors import one_line
+from gateway.engine.sequence import Chunk
+from gateway.runtime.decoder import Activations, Decoder
+from gateway.runtime.inputs import StepInputs
+from gateway.runtime.transfer import wait
+
+log = logging.getLogger(__name__)
+
+_KEPT_RECORDINGS = 64
+
+
+class Forward:
+    def __init__(self, decoder: Decoder, inputs: StepInputs, activations: Activations, pages: int) -> None:
+        self._decoder, self._kernels = decoder, decoder.kernels
+        self._inputs, self._activations, self._spare_page = inputs, activations, pages
+        self._caches = [self._kernels.cache(pages + 1, decoder.shape.heads) for _ in decoder.layers]
+        self._graphs: dict[int, Callable[[], None]] = {}  # by rows, largest first
+        self._recordings: dict[int, Callable[[], None]] = {}
+
+    @torch.inference_mode()
+    def capture(self, sizes: tuple[int, ...]) -> bool:
+        """Records a decode step of each size. The largest goes first, so that the others fit in its memory."""
+        try:
+            for rows in sorted(sizes, reverse=True):
+                self._inputs.fill([], [], rows, self._spare_page)
+                self._graphs[rows] = self._kernels.capture(self._step(rows, decodes_only=True))
+                wait(self._kernels.device)
+        except Exception as error:
+            log.error("running without CUDA graphs, which is slower, for their capture failed: %s", one_line(error))
+            self._graphs.clear()
+        return bool(self._graphs)
+
+    def run(self, chunks: list[Chunk], slots: list[int]) -> Tensor:
+        """The final hidden state of each of the chunks' tokens, in order, and then of any padding."""
+        rows = sum(chunk.end - chunk.start for chunk in chunks)
+        decodes_only = rows == len(chunks)
+        if decodes_only and (fitting := [size for size in self._graphs if size >= rows]):
+            rows = fitting[-1]
+            step = self._graphs[rows]
+        elif self._kernels.graph_rows:
+            step = self._step(rows, decodes_only)
+        else:
+            step = self._recording(rows)
+        self._inputs.fill(chunks, slots, rows, self._spare_page)
+        step()
+        return self._activations.hidden
+
+    def _recording(self, rows: int) -> Callable[[], None]:
+        step = self._recordings.pop(rows, None) or self._kernels.capture(self._step(rows, decodes_only=False))
+        self._recordings[rows] = step  # now the most recent
+        if len(self._recordings) > _KEPT_RECORDINGS:
+            del self._recordings[next(iter(self._recordings))]
+        return step
+
+    def _step(self, rows: int, decodes_only: bool) -> Callable[[], None]:
+        batch = self._inputs.batch(rows, decodes_only)
+        return functools.partial(self._decoder.forward, batch, self._activations.first(rows), self._caches)
