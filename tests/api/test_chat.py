@@ -75,7 +75,7 @@ def test_many_async_clients_at_once(server):
         {"tools": [], "stop": [], "top_p": None, "logit_bias": None, "tool_choice": "none", "stream_options": None},
         {"response_format": {"type": "text"}, "best_of": 1, "user": "u", "never_heard_of": {"a": 1}, "store": True},
         {"stop": [f"never {number}" for number in range(64)]},
-        {"stop": ""},
+        {"stop": "", "logit_bias": [], "chat_template_kwargs": []},
         {"temperature": 1e-7},
         {"temperature": 2, "top_k": 1},
         {"temperature": 2, "top_p": 0},
@@ -163,7 +163,7 @@ def test_a_stop_string_across_tokens(server):
         assert choices[-1]["finish_reason"] == reason
 
 
-@pytest.mark.parametrize("max_tokens", [None, 10**6])
+@pytest.mark.parametrize("max_tokens", [None, 10**6, 2**53])
 def test_the_reply_may_fill_the_context(server, max_tokens):
     reply = server.reply("chat/completions", **GREEDY | {"max_tokens": max_tokens}, ignore_eos=True)
     assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (200, "length")

@@ -207,6 +207,8 @@ def test_logits_that_are_not_finite_fail_only_their_request(zoo, backend):
     assert "not finite in float16" in bad.error
     assert "not finite" in unscored.error
     assert good.tokens == expected
+    assert engine.generate([*PROMPT[::-1][:16], 3]).error
+    assert engine.generate([*PROMPT[::-1][:16], 7]).cached_tokens == 0
 
 
 REMOTE_CODE = """

@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import MixtralConfig, MixtralForCausalLM
 
 from gateway.core.errors import LoadError
 from tests.support import oracle
@@ -117,3 +118,41 @@ def test_every_tensor_is_used_or_named(zoo, backend, change, named):
     save_file(tensors, file)
     with pytest.raises(LoadError, match=named):
         LocalEngine(zoo.model("llama"), [file.parent], backend=backend)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", ["llama", "llama3"])
+def test_an_untrained_copy_of_the_embeddings_is_no_change(zoo, tmp_path, name, backend):
+    base = zoo.model(name)
+    model = oracle.load(base, zoo.adapter(base))
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    assert_one_batch_matches_peft(LocalEngine(base, [tmp_path], dtype="float32", backend=backend), base, [tmp_path])
+    model.get_input_embeddings().weight.data[5] += 1
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    with pytest.raises(LoadError, match=r"embed_tokens|lm_head"):
+        LocalEngine(base, [tmp_path], backend=backend)
+
+
+def test_the_fallback_keeps_trained_embeddings_tied(zoo):
+    base = zoo.model("llama3")
+    adapter = zoo.adapter(base, modules_to_save=["embed_tokens"], ensure_weight_tying=True)
+    assert_one_batch_matches_peft(
+        LocalEngine(base, [adapter], dtype="float32", backend="transformers"), base, [adapter]
+    )
+
+
+def test_the_fallback_reads_module_names_from_an_older_transformers(zoo, tmp_path):
+    """Mixtral's experts were separate modules, called w1, w2 and w3."""
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_local_experts": 2}
+    config = MixtralConfig(vocab_size=400, num_attention_heads=2, num_key_value_heads=2, initializer_range=0.2, **shape)
+    MixtralForCausalLM(config).save_pretrained(base := tmp_path / "base")
+    peft.LoraConfig(r=4, target_modules=["w1", "w2", "w3"], task_type="CAUSAL_LM").save_pretrained(tmp_path)
+    tensors = {}
+    for expert in range(2):
+        for name, (inputs, outputs) in {"w1": (32, 48), "w2": (48, 32), "w3": (32, 48)}.items():
+            module = f"base_model.model.model.layers.0.block_sparse_moe.experts.{expert}.{name}"
+            tensors[f"{module}.lora_A.weight"] = torch.randn(4, inputs) / 4
+            tensors[f"{module}.lora_B.weight"] = torch.randn(outputs, 4) / 4
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    assert_one_batch_matches_peft(LocalEngine(base, [tmp_path], dtype="float32"), base, [tmp_path])

@@ -85,3 +85,10 @@ def test_the_fallback_on_nf4_with_an_adapter(zoo, dtype, tolerance):
     base = zoo.model("phi2")
     adapter = zoo.adapter(base, spread=0.15)
     assert_parity(LocalEngine(base, [adapter], dtype=dtype, quantize="nf4"), base, adapter, tolerance, quantize="nf4")
+
+
+@pytest.mark.parametrize("name", [*FALLBACK, "phi4"])
+def test_the_fallback_scores_a_long_prompt_in_slices(zoo, monkeypatch, name):
+    monkeypatch.setattr("gateway.backends.fallback_runner._LOGITS_AT_ONCE", 400 * 16)
+    ids, ours = LocalEngine(zoo.model(name), dtype="float32", backend="transformers").scored(PROMPT)
+    assert oracle.distance(ours, oracle.logprobs(oracle.load(zoo.model(name)), ids)) <= EXACT

@@ -80,3 +80,10 @@ def test_a_generation_config(tmp_path, caplog):
     assert config.eos_ids == {5, 6, 7}
     assert config.options.given() == {"temperature": 0, "max_tokens": 9}
     assert "sets num_beams, which" in caplog.text
+
+
+def test_an_adapters_generation_config_can_turn_sampling_back_on(tmp_path):
+    for name, content in [("base", '{"do_sample": false, "top_k": 5}'), ("adapter", '{"do_sample": true}')]:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "generation_config.json").write_text(content)
+    assert read_generation_config([tmp_path / "base", tmp_path / "adapter"]).options.given() == {"top_k": 5}

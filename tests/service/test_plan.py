@@ -124,3 +124,9 @@ def test_a_model_without_a_template_gets_plain_and_is_told(zoo, caplog):
     [text] = load_text(list(plans(folder).values()))
     assert text.template.origin == "plain"
     assert "set `template` in a manifest" in caplog.text
+
+
+def test_bases_whose_folders_have_one_name_stay_apart(zoo):
+    bases = [zoo.copy(zoo.model("llama")) for _ in range(2)]
+    found = plans(*(f"{name}={zoo.adapter(base)}" for name, base in zip("ab", bases, strict=True)))
+    assert [found[found[name].base_name].base.path for name in "ab"] == list(map(str, bases))

@@ -3,7 +3,6 @@
 import io
 import json
 
-import sentencepiece
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -42,6 +41,8 @@ def save_byte_level(folder, template=TEMPLATE):
 
 def save_sentencepiece(folder):
     """With no tokenizer.json, as older Llama fine-tunes are."""
+    import sentencepiece  # not at the top: scripts/gpu-check imports this module where it is missing
+
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(CORPUS),
@@ -49,6 +50,7 @@ def save_sentencepiece(folder):
         model_type="bpe",
         vocab_size=VOCABULARY - 20,
         byte_fallback=True,
+        user_defined_symbols=["\n", "▁▁▁▁", "<b>"],  # as Gemma has them
         normalization_rule_name="identity",
         minloglevel=2,
     )

@@ -77,3 +77,9 @@ def test_offsets_point_into_the_text_as_given(tokenizer):
     assert offsets[:2] == [0, 0]  # BOS, and the first word
     assert offsets.count(text.index("🦊")) == 4
     assert text[offsets[-1] :].encode() == tokenizer.token_bytes(ids[-1])
+
+
+def test_added_symbols_read_as_the_tokenizer_decodes_them(sentencepiece):
+    ids = sentencepiece.hf.convert_tokens_to_ids(["o", "\n", "▁▁▁▁", "<b>"])
+    assert set(ids[1:]) <= sentencepiece.added.keys()
+    assert "".join(pieces(sentencepiece, ids)) == "o\n    <b>"

@@ -81,3 +81,24 @@ def test_a_folder_without_a_tokenizer_is_refused(zoo, tmp_path):
     shutil.copy(zoo.model("qwen2") / "config.json", tmp_path)
     with pytest.raises(LoadError, match=r"tokenizer\.save_pretrained"):
         Tokenizer(tmp_path)
+
+
+FIRST_SYSTEM_ONLY = (
+    "{{ raise_exception('needs one') if messages[0].role != 'system' }}[{{ messages[0].content }}]"
+    "{% for m in messages if m.role != 'system' %}{{ m.content }}<|end|>{% endfor %}"
+)
+
+
+def test_a_template_that_reads_only_the_first_system_message(byte_level):
+    template = ChatTemplate(byte_level, "own", FIRST_SYSTEM_ONLY)
+    two, three = (SYSTEM | {"content": text} for text in ("Two.", "Three."))
+    rendered = template.render(Conversation([SYSTEM, two, USER, ASSISTANT, three, USER]))
+    assert rendered == "[Be brief.\n\nTwo.]Hi<|end|>Well<|end|>Three.\n\nHi<|end|>"
+    assert template.end_of_turn == END
+
+
+def test_tokenizer_files_with_a_byte_order_mark(zoo, byte_level):
+    folder = zoo.copy(zoo.model("llama"))
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig")
+    assert Tokenizer(folder).encode("the lazy dog", True) == byte_level.encode("the lazy dog", True)

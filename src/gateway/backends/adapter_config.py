@@ -43,7 +43,7 @@ def read_lora_config(folder: Path, also: Collection[str] = ()) -> Any:
         raise LoadError(f"{path} sets {key} = {value!r}, which is not supported. {fix}")
     if not raw.get("target_modules"):
         raise LoadError(f"{path} has no target_modules. Save the adapter again with PEFT.")
-    known = {field.name for field in dataclasses.fields(LoraConfig)} & {*_IMPLEMENTED, *also}
+    known = {field.name for field in dataclasses.fields(LoraConfig)} & {*_IMPLEMENTED, *also, "ensure_weight_tying"}
     settings = {key: raw[key] for key in known if raw.get(key) is not None}
     for key in ("r", "lora_alpha"):
         if isinstance(settings.get(key), str | list | dict):

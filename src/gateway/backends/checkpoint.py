@@ -67,11 +67,14 @@ def _entries(path: Path) -> dict[str, Entry]:
                     )
                     for name, part in slices.items()
                 }
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        return {
-            name: Entry(tuple(t.shape), t.dtype if t.dtype in _FLOATS.values() else torch.uint8, t.detach)
-            for name, t in tensors.items()
-        }
+        return _in_memory(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+
+
+def _in_memory(tensors: dict[str, Tensor]) -> dict[str, Entry]:
+    return {
+        name: Entry(tuple(t.shape), t.dtype if t.dtype in _FLOATS.values() else torch.uint8, t.detach)
+        for name, t in tensors.items()
+    }
 
 
 class Checkpoint:
@@ -111,6 +114,11 @@ class Checkpoint:
             raise LoadError(f"the tensor {name} in {self.folder} is not float32, float16 or bfloat16. Convert it.")
         self.untaken.discard(name)
         return entry.read()
+
+    def rewrite(self, convert: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
+        """Reads every tensor, and goes on with what `convert` makes of them."""
+        self.entries = _in_memory(convert({name: entry.read() for name, entry in self.entries.items()}))
+        self.untaken = set(self.entries)
 
     def main_dtype(self) -> torch.dtype:
         """The float type that most weights are stored in."""

@@ -1,11 +1,15 @@
 """Any other causal LM, loaded by transformers, with PEFT for its adapters."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModelForCausalLM, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.utils.transformers_weight_conversion import (
+    convert_peft_adapter_state_dict_for_transformers as convert_adapter,
+)
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from gateway.backends.adapter_config import FALLBACK_ONLY, describe, read_lora_config
@@ -81,7 +85,9 @@ def add_adapters(model: Model, adapters: list[AdapterSpec]) -> tuple[Model, dict
                     model.add_adapter(name, config)
                 else:
                     model = PeftModelForCausalLM(model, config, name)
-        except (TypeError, ValueError) as error:
+                # An adapter from an older transformers names its modules as they were then.
+                checkpoint.rewrite(partial(convert_adapter, model, config, adapter_name=name))
+        except (KeyError, TypeError, ValueError) as error:
             raise LoadError(f"the adapter {folder} doesn't fit its base: {one_line(error)}") from None
         expected = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
         tensors = {key: checkpoint.take(key, *tensor.shape) for key, tensor in expected.items()}

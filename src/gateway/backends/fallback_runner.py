@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gateway.backends.families import rope_border
 from gateway.core.errors import one_line
@@ -16,6 +17,7 @@ from gateway.runtime.outcomes import Readout
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by architecture and transformers release
 _STEP_SEQUENCES = 16
+_LOGITS_AT_ONCE = 1 << 27
 
 
 @dataclass
@@ -64,35 +66,39 @@ class FallbackRunner:
 
     def _advance(self, chunk: Chunk) -> Outcome:
         sequence, outcome = chunk.sequence, Outcome()
+        readout, wanted = Readout(self._base.device, self._dtype), sequence.unscored
+        at_once = max(1, _LOGITS_AT_ONCE // self._base.config.get_text_config().vocab_size)
+
+        def score(positions: range, logits: Tensor) -> None:
+            first = positions.start
+            readout.score(outcome, sequence, positions, lambda rows: logits[rows.start - first : rows.stop - first])
+
         try:
-            logits = self._forward(sequence)
+            # A long prompt's logits would take gigabytes, so it is read once more for each further slice of them.
+            while len(wanted) > at_once and "logits_to_keep" in self._arguments:
+                positions, wanted = wanted[:at_once], wanted[at_once:]
+                score(positions, self._forward(sequence, _State(), torch.tensor(positions, device=self._base.device)))
+            logits = self._forward(sequence, self._states.setdefault(sequence, _State()), len(wanted) + 1)
         except Exception as error:
             return Outcome(error=f"The model failed: {one_line(error)}")
-        readout = Readout(logits.device, self._dtype)
-        readout.score(outcome, sequence, sequence.unscored, lambda rows: logits[rows.start : rows.stop])
+        score(wanted, logits[-len(wanted) - 1 :])
         if chunk.samples:
             readout.sample([(sequence, outcome)], logits[-1:])
         readout.finish()
         return outcome
 
-    def _forward(self, sequence: Sequence) -> torch.Tensor:
-        """The logits of the last position; of all, while the prompt is to be scored."""
-        state, device = self._states.setdefault(sequence, _State()), self._base.device
-        length = len(sequence.tokens)
-        offered = {
-            "use_cache": True,
-            "logits_to_keep": 0 if sequence.unscored else 1,
-            self._cache_name or "": state.cache,
-        }
+    def _forward(self, sequence: Sequence, state: _State, keep: int | Tensor) -> Tensor:
+        """The logits of the last `keep` positions, or of those that it lists; of all, if the model can't choose."""
+        offered = {"use_cache": True, "logits_to_keep": keep, self._cache_name or "": state.cache}
         with self._adapter(sequence.request.adapter):
             output = self._base(
-                input_ids=torch.tensor([sequence.tokens[state.length :]], device=device),
+                input_ids=torch.tensor([sequence.tokens[state.length :]], device=self._base.device),
                 **{name: value for name, value in offered.items() if name in self._arguments},
             )
         # A model that keeps no cache reads the whole sequence each time.
         state.cache = getattr(output, self._cache_name or "", None)
-        state.length = 0 if state.cache is None else length
-        logits: torch.Tensor = output.logits[0]
+        state.length = 0 if state.cache is None else len(sequence.tokens)
+        logits: Tensor = output.logits[0].to(self._base.device)
         return logits
 
     def _adapter(self, digest: str | None) -> contextlib.AbstractContextManager[None]:

@@ -69,7 +69,7 @@ def _why_fallback(base: _Base, raw: dict[str, Any]) -> str | None:
 def _load_decoder(
     base: _Base, specs: list[AdapterSpec], hardware: Hardware, on_progress: OnProgress
 ) -> tuple[Runner, ModelInfo]:
-    adapters = {spec.digest: LoraAdapter(Path(spec.path)) for spec in specs}
+    adapters = {spec.digest: LoraAdapter(Path(spec.path), base.checkpoint, base.config) for spec in specs}
     needed = sum(placement.weight_bytes(adapter.checkpoint, base.dtype, False, True) for adapter in adapters.values())
     placement.check_fit(needed + base.weight_bytes(base.dtype, widens=False), [base.device], bool(base.four_bit))
     kernels = select_kernels(base.device, base.dtype, families.architecture(base.config).heads, hardware.kernels)
@@ -78,7 +78,7 @@ def _load_decoder(
     decoder = loader.load(lambda: on_progress(next(done), total))
     slots, descriptions = {digest: slot for slot, digest in enumerate(adapters, 1)}, {}
     for digest, adapter in adapters.items():
-        descriptions[digest] = adapter.install(decoder, base.config, slots[digest])
+        descriptions[digest] = adapter.install(decoder, slots[digest])
         on_progress(next(done), total)
     return DecoderRunner(decoder, slots), ModelInfo(
         backend=families.FAMILIES[base.config.model_type].backend,

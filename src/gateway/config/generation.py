@@ -39,13 +39,16 @@ class GenerationConfig:
 
 def read_generation_config(folders: list[Path]) -> GenerationConfig:
     """`folders` are the base's, then the adapter's. The later options win; all end-of-turn ids count."""
+    merged: dict[str, Any] = {}
     options, eos_ids = Options(), set()
     for folder in folders:
         config, generation = (read_json(p) if p.is_file() else {} for p in (folder / CONFIG, folder / _FILE))
         for source in (config, config.get("text_config") or {}, generation):
             ids = source.get("eos_token_id")
             eos_ids |= {token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)}
-        options = _options(generation, folder / _FILE).over(options)
+        if generation:
+            merged |= {key: value for key, value in generation.items() if value is not None}
+            options = _options(merged, folder / _FILE)
     return GenerationConfig(options, frozenset(eos_ids))
 
 

@@ -9,7 +9,8 @@ from gateway.core.generation import FinishReason
 Message = dict[str, Any]  # as a chat template reads it: role, content, and whatever else the caller gave
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
-Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Count = Annotated[int, Meta(ge=0)]
+Stop = Annotated[str, Meta(max_length=1024)]
 
 
 class Options(Struct, kw_only=True):
@@ -25,7 +26,7 @@ class Options(Struct, kw_only=True):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=256)] | None = None  # each is sought after every token
 
     def given(self) -> dict[str, Any]:
         return {name: value for name in Options.__struct_fields__ if (value := getattr(self, name)) is not None}

@@ -28,7 +28,7 @@ class Unsupported(RequestError):
 class PromptTooLong(RequestError):
     code = "context_length_exceeded"
 
-    def __init__(self, tokens: int, context_length: int, param: str) -> None:
+    def __init__(self, tokens: int | str, context_length: int, param: str) -> None:
         super().__init__(
             f"The prompt is too long: it has {tokens} tokens, and this model's maximum context length is "
             f"{context_length} tokens, reply included. Shorten it.",

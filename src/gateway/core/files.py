@@ -55,21 +55,20 @@ def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file() and not merged
 
 
+def _has_mark(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
 @contextmanager
 def clean_view(folder: Path) -> Iterator[Path]:
     """The folder as transformers must see it; where that differs, a temporary one of links.
 
     transformers can't read a byte-order mark, and takes a merged model with a leftover adapter config for an adapter.
     """
-    edited = (
-        CONFIG,
-        "generation_config.json",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "chat_template.jinja",
-    )
-    marks = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    marked = [name for name in edited if (folder / name).is_file() and (folder / name).read_bytes().startswith(marks)]
+    marked = [path.name for path in folder.iterdir() if path.suffix in (".json", ".jinja") and _has_mark(path)]
     leftover = (folder / ADAPTER_CONFIG).is_file() and not is_adapter(folder)
     if not marked and not leftover:
         yield folder

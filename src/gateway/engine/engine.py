@@ -36,5 +36,4 @@ class Engine:
             return self._runner.run(chunks)
         except Exception as error:
             log.exception("a step failed")
-            self.scheduler.pool.clear_cache()  # it has offered pages that were never filled
             return [Outcome(error=f"The model failed: {one_line(error)}") for _ in chunks]

@@ -66,6 +66,8 @@ class Scheduler:
                 event.finish = "stop"
             elif sequence.generated >= sequence.params.max_tokens:
                 event.finish = "length"
+        if event.error:
+            self.pool.clear_cache()  # it may have offered pages that were never filled, or hold NaN
         if event.is_last:
             self.remove(event.request)
         elif self._crosses_rope_border(sequence):

@@ -49,7 +49,7 @@ class Readout:
             parts.append(_logprobs(logits(part).float(), targets, [sequence.params.logprobs] * len(part)))
 
         def read() -> None:
-            outcome.prompt_logprobs = [entry for part in parts for entry in part()]
+            outcome.prompt_logprobs += [entry for part in parts for entry in part()]
             if any(math.isnan(entry.chosen) for entry in outcome.prompt_logprobs):
                 outcome.error = self._not_finite()
 

@@ -11,8 +11,10 @@ from gateway.core.generation import GenerationRequest, SamplingParams
 from gateway.service.choice import Choice
 from gateway.service.generation import Generation
 from gateway.service.model import ServedModel
+from gateway.text.tokenizer import TooManyTokens
 
 MAX_CHOICES = 4096
+MAX_IDS = 4_000_000  # the engine holds a copy for each choice
 
 
 async def admit(model: ServedModel, call: Call) -> Generation:
@@ -22,10 +24,22 @@ async def admit(model: ServedModel, call: Call) -> Generation:
     _check_ids(model, call.logit_bias, "logit_bias")
     _check_ids(model, call.stop_ids, "stop_token_ids")
     # In a thread: a long prompt must not stall the other streams.
-    choices = await asyncio.to_thread(
-        lambda: [choice for prompt in call.prompts for choice in _choices(model, call, prompt)]
-    )
-    return Generation(model, call, choices)
+    return Generation(model, call, await asyncio.to_thread(_all_choices, model, call))
+
+
+def _all_choices(model: ServedModel, call: Call) -> list[Choice]:
+    choices: list[Choice] = []
+    size = 0
+    for prompt in call.prompts:
+        choices += _choices(model, call, prompt)
+        size += call.n * (len(choices[-1].request.prompt) + len(call.logit_bias) + len(call.stop_ids))
+        if size > MAX_IDS:
+            raise RequestError(
+                f"Over all its choices, a request may have {MAX_IDS} ids in its prompts, `logit_bias` and "
+                "`stop_token_ids`. Split it, or lower `n`.",
+                "n",
+            )
+    return choices
 
 
 def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
@@ -38,12 +52,13 @@ def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
     )
     stops = [stop] if isinstance(stop, str) else list(stop)
 
-    if isinstance(prompt, Conversation):
-        ids, param = model.text.template.encode(prompt), "messages"
-        stops += model.text.template.stops
-    else:
-        ids = model.text.tokenizer.encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
-        param = "prompt"
+    is_chat = isinstance(prompt, Conversation)
+    param = "messages" if is_chat else "prompt"
+    stops += model.text.template.stops if is_chat else []
+    try:
+        ids = _encode(model, prompt)
+    except TooManyTokens as error:
+        raise PromptTooLong(f"at least {error.at_least}", model.context_length, param) from None
     if not ids:
         raise RequestError(f"`{param}` has no tokens. Give the model some text to go on from.", param)
     room = model.context_length - len(ids)
@@ -53,6 +68,7 @@ def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
 
     given |= {
         "max_tokens": room if wanted is None else min(wanted, room),
+        "min_tokens": min(options.min_tokens or 0, room),
         "top_k": max(options.top_k or 0, 0),
         "logit_bias": call.logit_bias,
         "stop_ids": frozenset(call.stop_ids) | (frozenset() if call.ignore_eos else model.stop_ids),
@@ -68,6 +84,12 @@ def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
         for index in range(call.n)
     ]
     return [Choice(request, model.text.tokenizer, stops, echo, call.show_special_tokens) for request in requests]
+
+
+def _encode(model: ServedModel, prompt: Prompt) -> list[int]:
+    if isinstance(prompt, Conversation):
+        return model.text.template.encode(prompt, model.context_length)
+    return model.text.tokenizer.encode_prompt(prompt, True, model.context_length) if isinstance(prompt, str) else prompt
 
 
 def _seed(seed: int | None, index: int) -> int:

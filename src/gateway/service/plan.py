@@ -1,5 +1,6 @@
 """From what the user named to what must be loaded: local folders, bases and adapters."""
 
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Iterable
@@ -39,6 +40,14 @@ def make_plans(settings: Settings) -> list[Plan]:
     _check_names(named)
     fetch = functools.cache(hub.fetch)
     plans = [_plan(entry, settings, fetch) for entry in named]
+    folders: dict[str, set[str]] = {}
+    for plan in plans:
+        folders.setdefault(plan.base_name, set()).add(plan.base.path)
+    # Bases such as runA/merged and runB/merged go by their whole paths.
+    plans = [
+        dataclasses.replace(plan, base_name=plan.base.path) if len(folders[plan.base_name]) > 1 else plan
+        for plan in plans
+    ]
     for plan in list(plans):
         if plan.adapter and not any(plan.base_name in other.names for other in plans):
             manifest = Manifest(context_length=settings.context_length)

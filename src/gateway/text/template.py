@@ -2,6 +2,7 @@
 
 import inspect
 from importlib.resources import files
+from itertools import takewhile
 from typing import Any
 
 from gateway.core.calls import Conversation, Message
@@ -10,7 +11,8 @@ from gateway.text.tokenizer import Tokenizer
 
 _BUILT_IN_STOPS = {"alpaca": ["\n\n### Instruction:", "### Instruction:"], "plain": ["\nUser:"]}
 _MARK = "Zq7Xv"  # text that no template has, to find in what it renders
-_USER = {"role": "user", "content": "Hello"}
+_SYSTEM, _USER, _ASSISTANT = ({"role": role, "content": "Hello"} for role in ("system", "user", "assistant"))
+_MARKED_SYSTEM = _SYSTEM | {"content": _MARK}
 
 
 class ChatTemplate:
@@ -26,8 +28,9 @@ class ChatTemplate:
         arguments = inspect.signature(tokenizer.hf.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"}
 
-        system_first = [{"role": "system", "content": _MARK}, _USER]
-        self.folds_system = _MARK not in self._probe(system_first)
+        self.folds_system = _MARK not in self._probe([_MARKED_SYSTEM, _USER])
+        later = [_SYSTEM, _MARKED_SYSTEM, _USER], [_SYSTEM, _USER, _ASSISTANT, _MARKED_SYSTEM, _USER]
+        self._one_system = any(_MARK not in self._probe(messages) for messages in later)
         try:
             rendered = self.render(Conversation([{"role": "user", "content": _MARK}]))
         except RequestError as error:
@@ -38,8 +41,8 @@ class ChatTemplate:
                 raise LoadError(f"the chat template ({origin}) leaves out the user's message. Have it read `messages`.")
         self.end_of_turn = self._find_end_of_turn()
 
-    def encode(self, conversation: Conversation) -> list[int]:
-        return self._leading_ids + self._tokenizer.encode(self.render(conversation), add_special_tokens=False)
+    def encode(self, conversation: Conversation, limit: int = 2**31) -> list[int]:
+        return self._leading_ids + self._tokenizer.encode_prompt(self.render(conversation), False, limit)
 
     def render(self, conversation: Conversation) -> str:
         if reserved := self._reserved & conversation.variables.keys():
@@ -47,9 +50,15 @@ class ChatTemplate:
         messages = conversation.messages
         if self._system is not None and all(message["role"] != "system" for message in messages):
             messages = [{"role": "system", "content": self._system}, *messages]
+        if self.folds_system:
+            messages = _fold_system(messages)
+        elif self._one_system:
+            opening = list(takewhile(lambda message: message["role"] == "system", messages))
+            joined = [_SYSTEM | {"content": "\n\n".join(message["content"] for message in opening)}] if opening else []
+            messages = joined + _fold_system(messages[len(opening) :])
         try:
             return self._apply(
-                _fold_system(messages) if self.folds_system else messages,
+                messages,
                 add_generation_prompt=conversation.add_generation_prompt,
                 continue_final_message=conversation.continue_final_message,
                 **conversation.variables,
@@ -73,7 +82,8 @@ class ChatTemplate:
 
     def _find_end_of_turn(self) -> int | None:
         """The added token, if any, that the template puts after an assistant's text."""
-        after = self._probe([_USER, {"role": "assistant", "content": _MARK}]).partition(_MARK)[2].lstrip()
+        turn = [_USER, _ASSISTANT | {"content": _MARK}]
+        after = (self._probe(turn) or self._probe([_SYSTEM, *turn])).partition(_MARK)[2].lstrip()
         added = self._tokenizer.added
         fitting = [token for token, text in added.items() if text and after.startswith(text)]
         return max(fitting, key=lambda token: len(added[token]), default=None)

@@ -13,12 +13,19 @@ from gateway.core.files import clean_view
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 
+_SLICE = 200_000  # characters
+_CUT_TOKENS = 64  # more than cutting a text in two can add
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+
+
+class TooManyTokens(Exception):
+    def __init__(self, at_least: int) -> None:
+        self.at_least = at_least
 
 
 @functools.cache
@@ -52,7 +59,9 @@ class Tokenizer:
             ) from None
         added = self.hf.added_tokens_decoder
         self.added: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
-        self.special_ids = frozenset(self.hf.all_special_ids) | {i for i, token in added.items() if token.special}
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        if not self.hf.is_fast:  # a fast one lists SentencePiece's newline and indentation symbols here too
+            self.special_ids |= frozenset(self.hf.all_special_ids)
         self._anchor = self.encode("a", add_special_tokens=False)
         # Given a config and no vocabulary, transformers makes up an empty tokenizer.
         if not self._anchor or len(self.hf) <= len(self.special_ids):
@@ -67,6 +76,16 @@ class Tokenizer:
         ids: list[int] = self.hf.encode(text, add_special_tokens=add_special_tokens)
         return ids
 
+    def encode_prompt(self, text: str, add_special_tokens: bool, limit: int) -> list[int]:
+        """As `encode`; but raises TooManyTokens, early, for a text far beyond `limit`. That would take gigabytes."""
+        if len(text) > _SLICE:
+            least = 0
+            for start in range(0, len(text), _SLICE):
+                least += len(self.encode(text[start : start + _SLICE], add_special_tokens=False)) - _CUT_TOKENS
+                if least > limit:
+                    raise TooManyTokens(least)
+        return self.encode(text, add_special_tokens)
+
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text. Empty for an id that only pads the model's vocabulary."""
         if token not in self._bytes:
@@ -78,7 +97,7 @@ class Tokenizer:
         return text
 
     def _spell(self, token: int) -> bytes:
-        if token in self.added:
+        if token in self.added and (self._byte_level or token in self.special_ids):
             return self.added[token].encode()
         try:
             piece = self.hf.convert_ids_to_tokens(token)

@@ -1,10 +1,10 @@
 """OpenAI's chat completions."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from gateway.core.calls import Conversation, Count, Delta, Message, Token
+from gateway.core.calls import Conversation, Delta, Message, Token
 from gateway.core.errors import RequestError, Unsupported
 from gateway.core.generation import FinishReason
 from gateway.wire import openai
@@ -31,8 +31,7 @@ class RequestMessage(Struct):
 
 
 class ChatRequest(openai.Request, kw_only=True):
-    messages: Annotated[list[RequestMessage], Meta(min_length=1)]
-    max_completion_tokens: Count | None = None
+    messages: list[RequestMessage]
     logprobs: bool = False
     top_logprobs: openai.Alternatives = 0
     add_generation_prompt: bool | None = None
@@ -121,8 +120,6 @@ class ChatExchange(openai.Exchange):
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         if request.continue_final_message and request.add_generation_prompt:
             raise RequestError("`continue_final_message` excludes `add_generation_prompt`.", "continue_final_message")
-        if request.max_completion_tokens is not None:
-            request.max_tokens = request.max_completion_tokens
         conversation = Conversation(
             [_message(message, f"messages[{index}]") for index, message in enumerate(request.messages)],
             add_generation_prompt=request.add_generation_prompt is not False and not request.continue_final_message,

@@ -63,8 +63,6 @@ class CompletionExchange(openai.Exchange):
         fields = read_object(body)
         openai.refuse_unsupported(fields)
         request = convert(fields, CompletionRequest)
-        if "max_completion_tokens" in fields:
-            request = convert(fields | {"max_tokens": fields["max_completion_tokens"]}, CompletionRequest)
         logprobs = request.logprobs
         if isinstance(logprobs, bool):  # chat's spelling
             logprobs = request.top_logprobs if logprobs else None

@@ -11,14 +11,15 @@ T = TypeVar("T")
 
 
 def read_object(body: bytes) -> dict[str, Any]:
-    """A null field counts as absent, and a whole number as an integer."""
+    """A null or an empty list counts as absent, and a whole number as an integer."""
     try:
         fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RequestError(f"The request's body is not valid JSON: {error}.") from None
+        halved = " A string may hold half of a surrogate pair." if re.search(rb"(?i)\\ud[89a-f]", body) else ""
+        raise RequestError(f"The request's body is not valid JSON: {error}.{halved}") from None
     if not isinstance(fields, dict):
         raise RequestError("The request's body must be a JSON object.")
-    return {name: _whole(value) for name, value in fields.items() if value is not None}
+    return {name: _whole(value) for name, value in fields.items() if value is not None and value != []}
 
 
 def _whole(value: Any, depth: int = 2) -> Any:
@@ -34,6 +35,6 @@ def convert(fields: dict[str, Any], struct: type[T]) -> T:
         problem, _, place = str(error).partition(" - at ")
     param = ".".join(re.findall(r"`\$\.([^`]+)`", place) + re.findall(r"required field `(\w+)`", problem))
     if "required field" in problem:
-        raise RequestError(f"`{param}` is required.", param)
+        raise RequestError(f"`{param}` is required, and must not be empty.", param)
     problem = problem.replace(" | null", "")
     raise RequestError(f"`{param}` is invalid: {problem[0].lower()}{problem[1:]}.", param)

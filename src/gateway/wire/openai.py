@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 from msgspec import Meta, Struct
 
-from gateway.core.calls import Call, Delta, Options, Prompt, Token, Usage
+from gateway.core.calls import Call, Count, Delta, Options, Prompt, Token, Usage
 from gateway.core.errors import RequestError, Unsupported
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
@@ -30,6 +30,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("num_beams", "length_penalty", "typical_p", "tfs_z", "repeat_penalty"), (1,)),
     **dict.fromkeys(("no_repeat_ngram_size", "mirostat", "mirostat_mode", "top_a", "dry_multiplier"), (0,)),
     **dict.fromkeys(("xtc_probability", "dynatemp_range", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), (0,)),
+    **dict.fromkeys(("enable_thinking", "stop_regex"), ()),
     "top_n_sigma": (0, -1),
 }
 _OUR_NAMES = {
@@ -38,13 +39,14 @@ _OUR_NAMES = {
     "repeat_penalty": "repetition_penalty",
     "stop_sequences": "stop",
     "do_sample": "temperature",
+    "enable_thinking": "chat_template_kwargs",
 }
 
 
 def refuse_unsupported(fields: dict[str, Any]) -> None:
     for name, value in fields.items():
         known = name in _UNSUPPORTED or name.startswith("guided_")
-        if known and value not in ([], {}, "", *_UNSUPPORTED.get(name, ())):
+        if known and value not in ({}, "", *_UNSUPPORTED.get(name, ())):
             raise Unsupported(name, f"Use `{_OUR_NAMES[name]}`.") if name in _OUR_NAMES else Unsupported(name)
     if "web_search_options" in fields:  # even empty, it asks for a search
         raise Unsupported("web_search_options")
@@ -58,6 +60,7 @@ class StreamOptions(Struct):
 
 class Request(Options, kw_only=True):
     model: str | None = None
+    max_completion_tokens: Count | None = None
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
@@ -71,12 +74,14 @@ class Request(Options, kw_only=True):
             logit_bias = {int(token): bias for token, bias in self.logit_bias.items()}
         except ValueError:
             raise RequestError('The keys of `logit_bias` must be token ids, such as "1234".', "logit_bias") from None
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise RequestError("`min_tokens` must not be more than `max_tokens`.", "min_tokens")
         return Call(
             model=self.model,
             prompts=prompts,
-            options=Options(**{name: value for name, value in self.given().items() if value != []}),
+            options=Options(**self.given()),
             n=self.n,
             logit_bias=logit_bias,
             stop_ids=self.stop_token_ids,

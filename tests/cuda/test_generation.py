@@ -1,0 +1,76 @@
+"""Tiny models of each backend, through the Triton kernels and through the padded step that a graph replays."""
+
+import pytest
+import torch
+
+from gateway.kernels.cpu.kernels import CpuKernels
+from tests.support import oracle
+from tests.support.engine import LocalEngine
+from tests.support.oracle import EXACT, HALF
+
+pytestmark = pytest.mark.extended
+
+DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
+
+
+def three_requests(engine, adapter):
+    """Three rows, padded to four; then fewer as they end."""
+    rows = [(18, adapter, 4), (5, None, 3), (2, adapter, 2)]
+    requests = [engine.request(oracle.tokens(n, n), own, max_tokens=new, score_prompt=True) for n, own, new in rows]
+    return [(request, result) for request, result in zip(requests, engine.restart().run(*requests), strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "quantize", "tolerance"),
+    [("mistral", "float16", None, HALF), ("qwen3", "float16", "nf4", HALF), ("phi4", "float32", None, EXACT)],
+)
+def test_through_triton_with_and_without_graphs(zoo, name, dtype, quantize, tolerance):
+    base = zoo.model(name, torch.float16)
+    adapter = zoo.adapter(base, spread=0.15)
+    engine = LocalEngine(base, [adapter], "triton", DEVICE, dtype=dtype, quantize=quantize)
+    assert engine.info.kernels == "triton"
+    eager = three_requests(engine, adapter)
+    assert engine.runner.capture()
+    for (request, result), (_, replayed) in zip(eager, three_requests(engine, adapter), strict=True):
+        model = oracle.load(base, request.adapter and adapter, quantize)
+        assert oracle.distance(result.logprobs, oracle.logprobs(model, request.prompt + result.tokens)) <= tolerance
+        assert replayed.tokens == result.tokens
+        assert replayed.logprobs == pytest.approx(result.logprobs, abs=tolerance / 4)
+
+
+@pytest.fixture
+def recorded(zoo, monkeypatch):
+    """The C kernels' recordings hold addresses and nothing else, just as a graph does."""
+    monkeypatch.setattr(CpuKernels, "graph_rows", (1, 4, 8))
+    adapter = zoo.adapter(zoo.model("phi4"))
+    return LocalEngine(zoo.model("phi4"), [adapter], cache_bytes=200_000), adapter
+
+
+def results(engine, adapter):
+    requests = [
+        engine.request(oracle.tokens(9 * n, n), adapter if n % 2 else None, max_tokens=4 * n) for n in range(1, 8)
+    ]
+    return engine.restart().run(*requests)
+
+
+def test_a_padded_replay_has_the_same_bits_as_an_eager_step(recorded, monkeypatch):
+    engine, adapter = recorded
+    eager, capture, sizes = results(engine, adapter), CpuKernels.capture, []
+
+    def counting(kernels, step):
+        replay, rows = capture(kernels, step), len(step.args[0].tokens)
+        return lambda: (sizes.append(rows), replay())
+
+    monkeypatch.setattr(CpuKernels, "capture", counting)
+    assert engine.runner.capture()
+    assert results(engine, adapter) == eager
+    assert set(sizes) == {1, 4, 8}
+
+
+def test_if_capture_fails_the_model_runs_without_graphs(recorded, monkeypatch, caplog):
+    engine, adapter = recorded
+    eager = results(engine, adapter)
+    monkeypatch.setattr(CpuKernels, "capture", lambda kernels, step: 1 / 0)
+    assert not engine.runner.capture()
+    assert "running without CUDA graphs" in caplog.text
+    assert results(engine, adapter) == eager
