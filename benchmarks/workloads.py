@@ -20,18 +20,22 @@ class Workload:
     requests: int
     words: int
     new_tokens: int
+    shared_words: int = 0  # before each prompt's own
 
 
 SINGLE = Workload(clients=1, requests=3, words=24, new_tokens=96)
 BATCH = Workload(clients=16, requests=16, words=64, new_tokens=64)  # about 104 prompt tokens each
+PREFILL = Workload(clients=1, requests=3, words=1000, new_tokens=1)
+SHARED = Workload(clients=4, requests=12, words=16, new_tokens=16, shared_words=1000)
 WARM_UP = Workload(clients=1, requests=1, words=24, new_tokens=8)
 
 
 def output_rate(port: int, models: list[str], workload: Workload) -> float:
     """Output tokens a second, prefills included. Requests take the models in turn, and every prompt is new."""
+    shared = random.choices(NOUNS, k=workload.shared_words)
 
     def complete(index: int) -> int:
-        words = " ".join(random.choices(NOUNS, k=workload.words))
+        words = " ".join(shared + random.choices(NOUNS, k=workload.words))
         body = {
             "model": models[index % len(models)],
             "messages": [{"role": "user", "content": f"{words}\nTell a long tale that uses all of these."}],

@@ -47,8 +47,7 @@ def test_a_real_model(zoo, tmp_path, quantize):
     ids = AutoTokenizer.from_pretrained(SMOL).encode(STORY)
     model = oracle.load(SMOL, adapter, quantize)
     tuned = oracle.logprobs(model, ids)
-    with model.disable_adapter():
-        bare = oracle.logprobs(model, ids)
+    bare = oracle.logprobs(model, ids, adapted=False)
     assert oracle.distance(tuned, bare) > 5 * HALF
 
     with serving("--adapters", tmp_path, GATEWAY_QUANTIZE=quantize or "") as server:

@@ -71,6 +71,7 @@ def test_the_fallback_serves_what_the_error_says_it_does(zoo):
         ("task_type", "SEQ_CLS"),
         ("a_key_from_a_later_peft", 3),
         ("lora_alpha", "16"),
+        ("use_rslora", "false"),
     ],
 )
 def test_a_setting_that_we_lack_is_refused_by_name(zoo, backend, key, value):

@@ -63,12 +63,13 @@ def test_health_the_closing_line_and_ctrl_c(endless):
         assert "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_an_engine_that_is_still_loading_never_outlives_the_server(endless, ending):
-    with started(endless) as (process, _):
-        wait_until(psutil.Process(process.pid).children)
+    with started(endless) as (process, log):
+        wait_until(lambda: log.seek(0) or "loading" in log.read())
         [engine] = psutil.Process(process.pid).children()
         process.send_signal(ending)
+        assert process.wait(30) == (130 if ending == signal.SIGINT else -ending)
         wait_until(lambda: gone(engine))
 
 

@@ -52,6 +52,8 @@ def test_a_manifest_however_it_is_saved(tmp_path, encoding, newline):
         ('model = "m"\ndevice = "gpu"', "device must be"),
         ('model = "m"\naliases = "one"', "aliases"),
         ('model = "m"\n[endpoint]\nreply = "answer"', r"\[endpoint\] is not supported"),
+        ('model = "m"\n[default]\ntop_p = 1', r"Did you mean \[defaults\]"),
+        ('model = "m"\n[defaults]\nmax_tokens = 0', "every reply empty"),
         ('system = "s"', "names no model"),
         ("model = m", "not valid TOML.*line 1"),
         ("model = \u201cm\u201d", "straight quotes"),

@@ -37,9 +37,15 @@ def compile_only(kernel, grid, *arguments, **constants):
     shared[name] = max(shared.get(name, 0), compiled.metadata.shared)
 
 
+class Compiling(CudaKernels):
+    def capture(self, step):
+        step()
+        return step
+
+
 triton.runtime.driver.set_active(AbsentDriver())
 for model in sys.argv[3:] or REAL_SHAPES:
-    runner = meta_runner(model, CudaKernels(META, dtype, card=Card(divmod(capability, 10), 100, compile_only)), True, 1)
+    runner = meta_runner(model, Compiling(META, dtype, card=Card(divmod(capability, 10), 100, compile_only)), True, 1)
     with DeviceWatch():  # lets values be read, as zeros
         heaviest_steps(runner, 1 << 30)
         assert runner.capture()

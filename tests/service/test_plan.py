@@ -51,6 +51,7 @@ def test_flags_fill_in_what_a_manifest_leaves_out(adapters):
     found = plans(quantize="nf4", dtype="float32")
     assert list(found) == ["math", "two", "llama"]  # not "one" a second time
     assert (found["math"].base.dtype, found["math"].base.quantize) == ("float16", None)
+    assert found["llama"].base == found["two"].base
     assert (found["two"].base.dtype, found["two"].base.quantize) == ("float32", "nf4")
 
 

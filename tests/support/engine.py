@@ -23,7 +23,11 @@ class LocalEngine:
         specs = [AdapterSpec(str(path), digest) for path, digest in self._digests.items()]
         base = BaseSpec(path=str(base), device=device, **spec)
         self.runner, self.info = load(base, specs, Hardware(kernels=kernels), lambda done, total: None)
-        self._limits, self._ids = self.runner.allocate(cache_bytes), itertools.count()
+        self._ids = itertools.count()
+        self.allocate(cache_bytes)
+
+    def allocate(self, cache_bytes):
+        self._limits = self.runner.allocate(cache_bytes)
         self.restart()
 
     def restart(self, **limits):

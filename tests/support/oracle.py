@@ -1,5 +1,6 @@
 """What transformers, PEFT and bitsandbytes compute, in float32."""
 
+import contextlib
 import random
 
 import peft
@@ -16,8 +17,8 @@ def tokens(count, seed=0):
     return random.Random(seed).choices(range(4, VOCABULARY - 20), k=count)
 
 
-def load(base, adapter=None, quantize=None, double_quant=True, skip=()):
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
+def load(base, adapter=None, quantize=None, double_quant=True, skip=(), device="cpu"):
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager").to(device)
     functional = bitsandbytes().functional
     for name, module in model.named_modules():
         if quantize and isinstance(module, torch.nn.Linear) and not name.endswith(("lm_head", *skip)):
@@ -25,18 +26,19 @@ def load(base, adapter=None, quantize=None, double_quant=True, skip=()):
                 module.weight.data, quant_type=quantize, compress_statistics=double_quant
             )
             module.weight.data = functional.dequantize_4bit(*rounded)
-    return (peft.PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
+    return (peft.PeftModel.from_pretrained(model, adapter, torch_device=str(device)) if adapter else model).eval()
 
 
 @torch.no_grad()
 def distributions(model, ids):
     """The logprobs after each token, from one pass with no cache."""
-    return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1)
+    return model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0].log_softmax(-1)
 
 
-def logprobs(model, ids):
+def logprobs(model, ids, adapted=True):
     """Of each token but the first."""
-    return distributions(model, ids)[range(len(ids) - 1), ids[1:]].tolist()
+    with contextlib.nullcontext() if adapted else model.disable_adapter():
+        return distributions(model, ids)[range(len(ids) - 1), ids[1:]].tolist()
 
 
 def distance(ours, theirs):

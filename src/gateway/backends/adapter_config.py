@@ -45,9 +45,9 @@ def read_lora_config(folder: Path, also: Collection[str] = ()) -> Any:
         raise LoadError(f"{path} has no target_modules. Save the adapter again with PEFT.")
     known = {field.name for field in dataclasses.fields(LoraConfig)} & {*_IMPLEMENTED, *also, "ensure_weight_tying"}
     settings = {key: raw[key] for key in known if raw.get(key) is not None}
-    for key in ("r", "lora_alpha"):
+    for key, kind in (("r", "a number"), ("lora_alpha", "a number"), ("use_rslora", "true or false")):
         if isinstance(settings.get(key), str | list | dict):
-            raise LoadError(f"{path} sets {key} = {settings[key]!r}, which must be a number.")
+            raise LoadError(f"{path} sets {key} = {settings[key]!r}, which must be {kind}.")
     try:
         return LoraConfig(**settings, task_type="CAUSAL_LM", inference_mode=True)
     except (TypeError, ValueError) as error:

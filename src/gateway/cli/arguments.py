@@ -44,12 +44,17 @@ def _flag(parser: argparse.ArgumentParser, name: str, text: str, default: Any = 
         if value and value.lower() not in _SWITCH_VALUES:
             raise LoadError(f"{variable} must be 1 or 0, not {value!r}.")
         value, options = _SWITCH_VALUES.get(value.lower()), {"action": "store_true"}
+    elif value and "type" in options:
+        try:
+            options["type"](value)
+        except argparse.ArgumentTypeError as error:
+            raise LoadError(f"{variable} {error}.") from None
     shown = f"{default}; " if default else ""
     parser.add_argument(f"--{name}", default=value or default, help=f"{text} ({shown}{variable})", **options)
 
 
 def _add_model_flags(parser: argparse.ArgumentParser) -> None:
-    whole = _number(int, 1, 2**31, "a whole number above 0")
+    whole = _number(int, 2, 2**31, "a whole number above 1")
     fraction = _number(float, 1e-9, 1, "above 0 and at most 1")
     parser.add_argument(
         "models",

@@ -4,6 +4,9 @@ from gateway.core.calls import Conversation
 from gateway.core.errors import RequestError
 from gateway.service.model import ServedModel
 
+# An adapter's files don't say how its base was quantized in training.
+QLORA_NOTE = "the base is not quantized; for an adapter trained with QLoRA, use --quantize nf4"
+
 
 def backend(model: ServedModel) -> str:
     info = model.info
@@ -23,11 +26,8 @@ def runs_on(model: ServedModel) -> str:
     return f"{info.device}, {info.kernels} kernels{graphs}"
 
 
-def base_note(model: ServedModel) -> str | None:
-    """An adapter's files don't say how its base was quantized in training."""
-    if not model.plan.adapter or model.info.quantization:
-        return None
-    return "the base is not quantized; for an adapter trained with QLoRA, use --quantize nf4"
+def lacks_qlora_base(model: ServedModel) -> bool:
+    return bool(model.plan.adapter) and not model.info.quantization
 
 
 def summary(model: ServedModel) -> str:
@@ -47,7 +47,7 @@ def details(model: ServedModel) -> str:
         "base": f"{plan.base_name} ({info.architecture})",
         "adapter": plan.adapter and info.adapters[plan.adapter.digest],
         "weights": weights(model),
-        "note": base_note(model),
+        "note": QLORA_NOTE if lacks_qlora_base(model) else None,
         "runs on": runs_on(model),
         "context": f"{model.context_length} tokens; the cache holds {model.cache_tokens}",
         "defaults": ", ".join(f"{name} {value!r}" for name, value in text.defaults.given().items()),

@@ -55,9 +55,11 @@ async def serve(settings: Settings, listener: socket.socket, api_key: str | None
         try:
             await registry.start(console.show_progress)
         except Exception:
-            server.should_exit = True
-            raise
-        _announce(registry, listener, bool(api_key))
+            if not server.should_exit:  # else it failed because the server is stopping its engines
+                server.should_exit = True
+                raise
+        else:
+            _announce(registry, listener, bool(api_key))
 
     loading = asyncio.create_task(load())
     try:
@@ -73,8 +75,8 @@ def _announce(registry: Registry, listener: socket.socket, has_key: bool) -> Non
     models = registry.models
     for model in models:
         log.info("%s", report.summary(model))
-    for base, note in {model.plan.base_name: note for model in models if (note := report.base_note(model))}.items():
-        log.info("%s: %s", base, note)
+    if unquantized := [model.plan.name for model in models if report.lacks_qlora_base(model)]:
+        log.info("%s: %s", ", ".join(unquantized), report.QLORA_NOTE)
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"

@@ -80,6 +80,8 @@ def _joined(folder: Path, reference: str) -> Path:
 def _parse(raw: dict[str, Any]) -> Manifest:
     if "endpoint" in raw:
         raise LoadError("[endpoint] is not supported: this server has only the OpenAI routes. Remove it.")
+    if isinstance(raw.get("default"), dict):
+        raise LoadError("there is no table [default]. Did you mean [defaults]?")
     top, defaults = Manifest.__struct_fields__, Options.__struct_fields__
     _check_keys(raw, top, "", defaults, "under [defaults]")
     if isinstance(raw.get("defaults"), dict):
@@ -90,6 +92,8 @@ def _parse(raw: dict[str, Any]) -> Manifest:
     manifest = msgspec.convert(raw, Manifest)
     if not manifest.model and not manifest.adapter:
         raise LoadError('it names no model. Add model = "…" or adapter = "…".')
+    if manifest.defaults.max_tokens == 0:
+        raise LoadError("max_tokens = 0 would make every reply empty. For no limit, leave it out.")
     if manifest.device is not None:
         check_device(manifest.device)
     return manifest

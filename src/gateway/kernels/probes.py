@@ -137,7 +137,7 @@ def attention(
 
 def error(kernels: Kernels, probe: Probe) -> float:
     """How far `kernels` are from the reference, as a share of the largest output. NaN if either gives one."""
-    expected = probe(ReferenceKernels(kernels.device, kernels.dtype)).float()
+    expected = probe(ReferenceKernels(kernels.device, kernels.dtype, activations=torch.float32))
     return float((probe(kernels).float() - expected).abs().max() / expected.abs().max())
 
 

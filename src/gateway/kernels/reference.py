@@ -98,10 +98,10 @@ class ReferenceKernels:
     name = "reference"
     graph_rows: tuple[int, ...] = ()
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, activations: torch.dtype | None = None) -> None:
         self.device, self.dtype = device, dtype
         # torch's 16-bit products are very slow on most CPUs, so there the weights are widened.
-        self._activations = torch.float32 if device.type == "cpu" else dtype
+        self._activations = activations or (torch.float32 if device.type == "cpu" else dtype)
 
     def buffer(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, width, dtype=self._activations, device=self.device)

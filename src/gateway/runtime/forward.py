@@ -26,7 +26,7 @@ class Forward:
         self._graphs: dict[int, Callable[[], None]] = {}  # by rows, largest first
         self._recordings: dict[int, Callable[[], None]] = {}
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def capture(self, sizes: tuple[int, ...]) -> bool:
         """Records a decode step of each size. The largest goes first, so that the others fit in its memory."""
         try:

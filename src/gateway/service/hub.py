@@ -81,6 +81,8 @@ def _explain(repo: str, error: BaseException) -> str:
         return f"{repo} is gated. Accept its licence at https://huggingface.co/{repo} and set HF_TOKEN."
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{repo} has no such revision on the Hub. Name the base with model = … in a manifest."
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{repo} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or name a local folder."
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
         return f"{repo} is not a folder here, and the Hub has no such model for you. Check the name, or set HF_TOKEN."

@@ -8,6 +8,7 @@ from pathlib import Path
 from gateway.config.generation import read_generation_config
 from gateway.config.manifest import BUILT_IN_TEMPLATES
 from gateway.core.calls import Options
+from gateway.core.errors import LoadError
 from gateway.core.files import first_file, read_json, read_text
 from gateway.core.specs import ModelInfo
 from gateway.service.engine_process import EngineProcess
@@ -62,6 +63,9 @@ def load_text(plans: list[Plan]) -> list[TextSetup]:
 
 def _template(plan: Plan, tokenizer: Tokenizer, folders: list[Path]) -> ChatTemplate:
     chosen, system = plan.manifest.template, plan.manifest.system
+    if chosen and chosen not in BUILT_IN_TEMPLATES and not Path(chosen).is_file():
+        built_in = " and ".join(BUILT_IN_TEMPLATES)
+        raise LoadError(f"the template of {plan.name}, {chosen}, is not a file. The built-in ones are {built_in}.")
     if chosen:
         return ChatTemplate(
             tokenizer, chosen, None if chosen in BUILT_IN_TEMPLATES else read_text(Path(chosen)), system

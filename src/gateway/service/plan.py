@@ -48,7 +48,8 @@ def make_plans(settings: Settings) -> list[Plan]:
         dataclasses.replace(plan, base_name=plan.base.path) if len(folders[plan.base_name]) > 1 else plan
         for plan in plans
     ]
-    for plan in list(plans):
+    # Where adapters load one base in several ways, the bare base is the one nearest to the command line's.
+    for plan in sorted(plans, key=lambda plan: (plan.base.backend != "auto", plan.base.quantize != settings.quantize)):
         if plan.adapter and not any(plan.base_name in other.names for other in plans):
             manifest = Manifest(context_length=settings.context_length)
             plans.append(

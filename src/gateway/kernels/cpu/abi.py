@@ -84,7 +84,7 @@ def library() -> ctypes.CDLL:
     """Raises OSError where it wasn't built. torch is loaded by now, so the library binds to torch's OpenMP."""
     spec = importlib.util.find_spec("gateway.kernels.cpu._native")
     if spec is None or spec.origin is None:
-        raise OSError("they were not built, which takes an x86-64 CPU and a C compiler with OpenMP at install time")
+        raise OSError("they were not built. On x86-64, install a C compiler with OpenMP, then gateway again")
     native = ctypes.CDLL(spec.origin)
     native.gateway_supports.argtypes = [_int]
     native.gateway_run.argtypes = [_int, _int, _pointer, _int]

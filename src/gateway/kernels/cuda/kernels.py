@@ -24,8 +24,7 @@ class CudaKernels(ReferenceKernels):
     def __init__(
         self, device: torch.device, dtype: torch.dtype, enabled: Collection[str] = KERNELS, card: Card | None = None
     ) -> None:
-        super().__init__(device, dtype)
-        self._activations = dtype
+        super().__init__(device, dtype, activations=dtype)
         self._enabled, self._card = enabled, card or Card.of(device)
         self._pool: Any = None
         left = [name for name in KERNELS if name not in enabled]

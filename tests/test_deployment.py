@@ -1,0 +1,63 @@
+"""compose.yaml, the Dockerfile's health check, and scripts/gpu-check."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import environment, serving
+
+pytestmark = pytest.mark.extended
+
+ROOT = Path(__file__).parents[1]
+
+
+def compose(*arguments, **variables):
+    assert shutil.which("docker-compose"), "this test needs docker-compose on the PATH"
+    command = ["docker-compose", "--env-file", "/dev/null", *arguments, "config", "--format", "json"]
+    return subprocess.run(command, cwd=ROOT, env=environment(**variables), capture_output=True, text=True)
+
+
+def test_compose_accepts_the_file():
+    assert json.loads(compose(GATEWAY_API_KEY="k").stdout)["services"].keys() == {"gateway"}
+    services = json.loads(compose("--profile", "cpu", GATEWAY_API_KEY="k", HF_TOKEN="t").stdout)["services"]
+    [reservation] = services["gateway"]["deploy"]["resources"]["reservations"]["devices"]
+    assert reservation["capabilities"] == ["gpu"]
+    assert "deploy" not in services["gateway-cpu"]
+    for service in services.values():
+        assert service["environment"].items() >= {"GATEWAY_API_KEY": "k", "HF_TOKEN": "t"}.items()
+        assert {volume["target"] for volume in service["volumes"]} == {"/app/adapters", "/cache", "/state"}
+
+
+def test_compose_wants_a_key():
+    result = compose()
+    assert result.returncode
+    assert "GATEWAY_API_KEY" in result.stderr
+
+
+def test_the_images_health_check(zoo):
+    _, *command = json.loads(re.search(r"HEALTHCHECK.*\n\s*CMD (.*)", (ROOT / "Dockerfile").read_text())[1])
+    with serving(zoo.model("llama"), GATEWAY_API_KEY="k") as server:
+
+        def status():
+            return subprocess.call(
+                [sys.executable, *command], env=environment(GATEWAY_PORT=str(server.http.base_url.port))
+            )
+
+        assert status() == 0
+        server.engines[0].kill()
+        assert status() == 1
+
+
+def test_gpu_check_on_tiny_models():
+    command = [ROOT / "scripts/gpu-check", "--device", "cpu", "--tiny"]
+    result = subprocess.run(
+        command, env=environment(PYTHON=sys.executable, TRITON_INTERPRET="1"), capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr[-3000:]
+    assert result.stdout.count("| ok |") == 4 * 5
+    assert result.stdout.count("generate(): ") == 4 * 5
