@@ -9,14 +9,20 @@ _BLOCK = tl.constexpr(BLOCK_SIZE)
 
 
 @triton.jit
-def _decoded(codes, scales, table, columns, start, outputs, inputs, INPUTS: tl.constexpr):
-    """The weights of the outputs `columns` for INPUTS inputs from `start`, in float32; 0 outside the matrix."""
+def _read(codes, scales, columns, start, outputs, inputs, INPUTS: tl.constexpr):
+    """The bytes of the outputs `columns` for INPUTS inputs from `start`, and their scales: 0 outside the matrix."""
     pairs = start // 2 + tl.arange(0, INPUTS // 2)
     inside = (columns < outputs)[:, None] & (pairs < inputs // 2)[None, :]
     wide = columns.to(tl.int64)[:, None]
-    byte = tl.load(codes + wide * (inputs // _BLOCK) * (_BLOCK // 2) + pairs[None, :], inside, other=0).to(tl.int32)
+    byte = tl.load(codes + wide * (inputs // _BLOCK) * (_BLOCK // 2) + pairs[None, :], inside, other=0)
     scale = tl.load(scales + wide * (inputs // _BLOCK) + (pairs // (_BLOCK // 2))[None, :], inside, other=0.0)
-    return tl.interleave(tl.load(table + (byte >> 4)) * scale, tl.load(table + (byte & 15)) * scale)
+    return byte, scale
+
+
+@triton.jit
+def _decoded(byte, scale, table):
+    both = byte.to(tl.int32)
+    return tl.interleave(tl.load(table + (both >> 4)) * scale, tl.load(table + (both & 15)) * scale)
 
 
 @triton.jit
@@ -25,7 +31,8 @@ def decode(out, codes, scales, table, outputs, inputs, OUTPUTS: tl.constexpr, IN
     columns = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     start = tl.program_id(1) * INPUTS
     depth = start + tl.arange(0, INPUTS)
-    weights = _decoded(codes, scales, table, columns, start, outputs, inputs, INPUTS)
+    byte, scale = _read(codes, scales, columns, start, outputs, inputs, INPUTS)
+    weights = _decoded(byte, scale, table)
     inside = (columns < outputs)[:, None] & (depth < inputs)[None, :]
     tl.store(out + columns.to(tl.int64)[:, None] * inputs + depth[None, :], weights, inside)
 
@@ -38,32 +45,41 @@ def matrix_product(
     row = tl.arange(0, ROWS)
     columns = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     result = tl.zeros([OUTPUTS, ROWS], tl.float32)
+    # The next codes are read ahead by hand. Triton's own pipelining would send every table look-up through
+    # shared memory, so this is launched with one stage.
+    byte, scale = _read(codes, scales, columns, 0, outputs, inputs, INPUTS)
     for start in range(0, inputs, INPUTS):
+        next_byte, next_scale = _read(codes, scales, columns, start + INPUTS, outputs, inputs, INPUTS)
         depth = start + tl.arange(0, INPUTS)
         inside = (depth < inputs)[:, None] & (row < rows)[None, :]
         block = tl.load(x + row[None, :] * inputs + depth[:, None], inside, other=0.0)
-        weights = _decoded(codes, scales, table, columns, start, outputs, inputs, INPUTS)
-        result = tl.dot(weights.to(block.dtype), block, result, input_precision="ieee")
+        result = tl.dot(_decoded(byte, scale, table).to(block.dtype), block, result, input_precision="ieee")
+        byte, scale = next_byte, next_scale
     inside = (columns < outputs)[:, None] & (row < rows)[None, :]
     tl.store(out + row[None, :] * outputs + columns[:, None], result, inside)
 
 
 @triton.jit
 def vector_product(out, x, words, scales, table, outputs, inputs, OUTPUTS: tl.constexpr, WORDS: tl.constexpr):
-    """Grid: rows, blocks of outputs. Reads the codes eight to a word, and needs no tensor cores."""
-    row = tl.program_id(0)
-    columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    blocks = inputs // _BLOCK
-    first_block = columns.to(tl.int64)[:, None] * blocks
-    sums = tl.zeros([OUTPUTS, WORDS], tl.float32)
-    for start in range(0, blocks * (_BLOCK // 8), WORDS):
+    """Grid: rows, blocks of outputs. Reads the codes eight to a word, and needs no tensor cores.
+
+    Every tensor has one dimension and one word to a thread. With two, Triton passes the inputs through shared memory.
+    """
+    row, first = tl.program_id(0), tl.program_id(1) * OUTPUTS
+    width = inputs // 8
+    sums = (tl.zeros([WORDS], tl.float32),) * OUTPUTS
+    for start in range(0, width, WORDS):
         index = start + tl.arange(0, WORDS)
-        within = index < blocks * (_BLOCK // 8)
-        inside = (columns < outputs)[:, None] & within[None, :]
-        word = tl.load(words + first_block * (_BLOCK // 8) + index[None, :], inside, other=0)
-        unscaled = tl.zeros([OUTPUTS, WORDS], tl.float32)
+        values = ()
         for k in tl.static_range(8):
-            value = tl.load(table + ((word >> (4 * (k ^ 1))) & 15))
-            unscaled += value * tl.load(x + row * inputs + index * 8 + k, within, other=0.0).to(tl.float32)[None, :]
-        sums += unscaled * tl.load(scales + first_block + (index // (_BLOCK // 8))[None, :], inside, other=0.0)
-    tl.store(out + row * outputs + columns, tl.sum(sums, 1), columns < outputs)
+            values += (tl.load(x + row * inputs + index * 8 + k, index < width, other=0.0).to(tl.float32),)
+        added = ()
+        for n in tl.static_range(OUTPUTS):
+            at, inside = (first + n).to(tl.int64) * width + index, (index < width) & (first + n < outputs)
+            word, unscaled = tl.load(words + at, inside, other=0), tl.zeros([WORDS], tl.float32)
+            for k in tl.static_range(8):
+                unscaled += tl.load(table + ((word >> (4 * (k ^ 1))) & 15)) * values[k]
+            added += (sums[n] + unscaled * tl.load(scales + at // (_BLOCK // 8), inside, other=0.0),)
+        sums = added
+    for n in tl.static_range(OUTPUTS):
+        tl.store(out + row * outputs + first + n, tl.sum(sums[n]), first + n < outputs)

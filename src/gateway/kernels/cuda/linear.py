@@ -63,7 +63,7 @@ class CudaLinear(ReferenceLinear):
             words = weight.codes.view(torch.int32)
             launch(four_bit.vector_product, (rows, cdiv(outputs, 8)), out, x, words, *rest, OUTPUTS=8, WORDS=128)
         elif rows <= 64 and fast_dot:
-            tile = {"ROWS": 16 if rows <= 16 else 64, "OUTPUTS": 32, "INPUTS": 128}
+            tile = {"ROWS": 16 if rows <= 16 else 64, "OUTPUTS": 32, "INPUTS": 128, "num_stages": 1}
             launch(four_bit.matrix_product, (cdiv(outputs, 32),), out, x, weight.codes, *rest, rows, **tile)
         else:
             dense, grid = x.new_empty(outputs, inputs), (cdiv(outputs, 8), cdiv(inputs, 512))
