@@ -49,9 +49,10 @@ def main() -> int:
     bitsandbytes()
 
     dtype = torch.bfloat16 if on_gpu and torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-    limit = speed.bandwidth(device)
+    rated, copied = speed.bandwidth(device)
+    limit = max(rated, copied)
     machine = torch.cuda.get_device_name(device) if on_gpu else "A CPU, not a GPU"
-    print(f"{machine}: copies {limit / 1e9:.0f} GB/s; {dtype}; torch {torch.__version__}\n")
+    print(f"{machine}: limit {limit / 1e9:.0f} GB/s, copies {copied / 1e9:.0f}; {dtype}; torch {torch.__version__}\n")
     table = Table()
 
     with tempfile.TemporaryDirectory() as folder:

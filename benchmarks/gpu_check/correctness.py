@@ -23,35 +23,33 @@ def check(table: Table, model: RandomModel, quantize: str | None, device: torch.
             (300, None, 20),
             *((5 + n, adapter if n % 2 else None, 2 + n // 5) for n in range(70)),
         ]
-    runs = {}
-    for graphs in ("off", "on"):
+    # Then the first alone, and the first two, for the smallest graphs over a long context.
+    batches = [rows, rows[:1]] if tiny else [rows, rows[:1], rows[:2]]
+    options = {"score_prompt": True, "temperature": 1, "top_p": 0.9}
+    runs = {"off": [], "on": []}
+    for graphs, results in runs.items():
         if graphs == "on":
             captured = engine.runner.capture()
             table.require(captured, label, "graphs are captured", "yes" if captured else "no")
-        requests = [
-            engine.request(
-                oracle.tokens(size, seed), own, max_tokens=new, score_prompt=True, temperature=1, top_p=0.9, seed=seed
-            )
-            for seed, (size, own, new) in enumerate(rows)
-        ]
-        runs[graphs] = list(zip(requests, engine.restart().run(*requests), strict=True))
+        for batch in batches:
+            requests = [
+                engine.request(oracle.tokens(size, seed), own, max_tokens=new, seed=seed, **options)
+                for seed, (size, own, new) in enumerate(batch)
+            ]
+            results += zip(requests, engine.restart().run(*requests), strict=True)
     del engine
     return_freed_memory()
 
     reference = oracle.load(model.shallow, adapter, quantize, device=device)
 
-    def distances(results: list, adapted: bool) -> tuple[float, float]:
-        """Of the prompts' logprobs, and of the sampled tokens'."""
-        prefill, decode = ([], []), ([], [])
+    def distances(results: list, adapted: bool) -> list[float]:
+        """The worst request's mean, over its prompt and over its sampled tokens: one mean of all would hide a path."""
+        means = []
         for request, result in results:
-            expected, border = (
-                oracle.logprobs(reference, request.prompt + result.tokens, adapted and bool(request.adapter)),
-                len(request.prompt) - 1,
-            )
-            for pair, part in ((prefill, slice(border)), (decode, slice(border, None))):
-                pair[0].extend(result.logprobs[part])
-                pair[1].extend(expected[part])
-        return oracle.distance(*prefill), oracle.distance(*decode)
+            expected = oracle.logprobs(reference, request.prompt + result.tokens, adapted and bool(request.adapter))
+            parts = slice(len(request.prompt) - 1), slice(len(request.prompt) - 1, None)
+            means.append([oracle.distance(result.logprobs[part], expected[part]) for part in parts])
+        return torch.tensor(means).amax(0).tolist()
 
     for graphs, results in runs.items():
         if error := next((result.error for _, result in results if result.error), None):
@@ -61,7 +59,7 @@ def check(table: Table, model: RandomModel, quantize: str | None, device: torch.
         measured = f"prefill {prefill:.4f}, decode {decode:.4f}"
         within = prefill <= oracle.HALF and decode <= oracle.HALF
         table.require(within, label, f"logprob distance, graphs {graphs}", measured, f"at most {oracle.HALF}")
-    moved = distances([entry for entry in runs["on"] if entry[0].adapter], adapted=False)[0]
+    moved = distances(runs["on"][:1], adapted=False)[0]
     table.require(
         moved > 2 * oracle.HALF,
         label,

@@ -40,10 +40,13 @@ def seconds(work: Callable[[], object], device: torch.device, runs: int) -> floa
     return statistics.median(times)
 
 
-def bandwidth(device: torch.device) -> float:
-    """Bytes a second that a large copy reads and writes."""
-    source, target = torch.ones(2, 1 << 28, dtype=torch.int16, device=device)
-    return 2 * source.nbytes / seconds(lambda: target.copy_(source), device, runs=9)
+def bandwidth(device: torch.device) -> tuple[float, float]:
+    """Bytes a second: by the memory's clock and width (0 if unknown), and as large copies read and write."""
+    source, target = torch.ones(2, 1 << 27, dtype=torch.int16, device=device)
+    copies = 50 if device.type == "cuda" else 1
+    copied = 2 * copies * source.nbytes / seconds(lambda: [target.copy_(source) for _ in range(copies)], device, runs=3)
+    card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return 2e3 * getattr(card, "memory_clock_rate", 0) * getattr(card, "memory_bus_width", 0) / 8, copied
 
 
 def _prompts(workload: Workload) -> list[list[int]]:

@@ -7,6 +7,7 @@ import queue
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from gateway.core import channel
@@ -46,14 +47,15 @@ class Link(logging.Handler):
             os._exit(0)
 
 
-def start(link: Link) -> "Engine":
+def start(link: Link) -> tuple["Engine", Callable[[], None]]:
+    """The engine, and a check that raises once a fault has left its GPU unusable."""
     # Imported here, for these take seconds, and the link is to be watched meanwhile.
     import torch
     import transformers
 
     from gateway.backends.load import load
     from gateway.engine.engine import Engine
-    from gateway.runtime import machine, rehearsal
+    from gateway.runtime import machine, rehearsal, transfer
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -70,12 +72,13 @@ def start(link: Link) -> "Engine":
     assert isinstance(grant, channel.Allocate)
     limits = runner.allocate(grant.cache_bytes)
     graphs = order.hardware.graphs and runner.capture()
+    transfer.wait(device)
     gc.freeze()  # or a full collection would walk all of torch and transformers in mid-stream
     link.send(channel.Ready(limits.pages * limits.page_size, graphs))
-    return Engine(runner, limits)
+    return Engine(runner, limits), lambda: transfer.wait(device)
 
 
-def serve(link: Link, engine: "Engine") -> None:
+def serve(link: Link, engine: "Engine", check_device: Callable[[], None]) -> None:
     while True:
         while not engine.busy or not link.inbox.empty():
             match link.inbox.get():
@@ -87,6 +90,8 @@ def serve(link: Link, engine: "Engine") -> None:
                         engine.cancel(request_id)
         if events := engine.step():
             link.send(channel.Step(events))
+        if any(event.error for event in events):
+            check_device()  # better to end than to look healthy and fail every request
 
 
 def main() -> None:
@@ -94,7 +99,7 @@ def main() -> None:
     logging.getLogger("gateway").addHandler(link)
     logging.getLogger("gateway").propagate = False
     try:
-        engine = start(link)
+        started = start(link)
     except LoadError as error:
         link.send(channel.Failed(str(error)))
     except Exception as error:
@@ -102,7 +107,7 @@ def main() -> None:
         log.debug("loading failed", exc_info=True)
         link.send(channel.Failed(f"{type(error).__name__}: {one_line(error)} (--verbose shows where)"))
     else:
-        serve(link, engine)
+        serve(link, *started)
 
 
 if __name__ == "__main__":

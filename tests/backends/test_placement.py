@@ -47,3 +47,15 @@ def test_a_model_too_large_for_one_card(two_t4s):
     assert not placement.must_spread(BaseSpec(path="", device="cuda:0"), first, 16 * GB)
     with pytest.raises(LoadError, match=r"need 16\.00 GB.* 13\.93 GB on cuda:0\..*--quantize nf4"):
         placement.check_fit(16 * GB, [first], four_bit=False)
+
+
+def test_auto_takes_the_first_card_with_room(two_t4s, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ((7, 23)[device.index] * GB, 24 * GB))
+    assert [placement.choose_device("auto", size * GB).index for size in (5, 16, 25)] == [0, 1, 0]
+
+
+def test_a_gpu_that_torch_cant_use_is_mentioned(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(placement, "_NVIDIA_DRIVER", tmp_path)
+    assert placement.choose_device("auto").type == "cpu"
+    assert "can't use this machine's GPU" in caplog.text

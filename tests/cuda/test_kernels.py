@@ -17,6 +17,7 @@ pytestmark = pytest.mark.extended
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 HAS_BF16 = ON_GPU and Card.of(DEVICE).capability >= (8, 0)  # the interpreter's bfloat16 products are wrong
+SHAPE = probes.ModelShape(Heads(2, 1, 16), 80, 12, True)
 DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * HAS_BF16]
 
 
@@ -115,7 +116,7 @@ def test_the_check_at_load_finds_a_fault_in_any_kernel(how, function, name):
             arguments[0].mul_(1.05)
 
     kernels = CudaKernels(DEVICE, torch.float16, [name], Card((8, 0), 2, launch))
-    fault = probes.fault(kernels, probes.at_load(Heads(2, 1, 16))[name])
+    fault = probes.fault(kernels, probes.at_load(SHAPE)[name])
     assert ("off the reference" if how == "wrong" else "ptxas failed") in fault
 
 
@@ -124,9 +125,8 @@ def test_the_reference_stands_in_for_a_kernel_that_fails(monkeypatch, caplog, br
     monkeypatch.setattr(
         "gateway.kernels.cuda.rowwise.add_norm" if broken == "norm" else "gateway.kernels.cuda.attention.merge", None
     )
-    heads = Heads(2, 1, 16)
-    kernels = select_kernels(DEVICE, torch.float16, heads, "triton")
+    kernels = select_kernels(DEVICE, torch.float16, SHAPE, "triton")
     assert kernels.name == f"triton (the reference for {broken})"
     assert [record.levelname for record in caplog.records if f"{broken} kernel failed" in record.message] == ["ERROR"]
     assert bool(kernels.graph_rows) == (broken == "norm")
-    assert not any(probes.fault(kernels, probes.at_load(heads)[name]) for name in KERNELS)
+    assert not any(probes.fault(kernels, probes.at_load(SHAPE)[name]) for name in KERNELS)

@@ -125,3 +125,8 @@ def test_a_recording_reads_new_inputs_and_new_adapters(kernels):
     product.set_lora(1, [])
     replay()
     assert out.tolist() == [[1, 1, 1, 1]]
+
+
+def test_the_long_probes_that_a_gpu_gets(kernels):
+    checks = probes.at_load(probes.ModelShape(Heads(2, 1, 16), 4096, 12, True), long=True)
+    assert {name: probes.fault(kernels, own) for name, own in checks.items()} == dict.fromkeys(checks)

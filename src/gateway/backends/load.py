@@ -19,6 +19,7 @@ from gateway.core.errors import LoadError, one_line
 from gateway.core.files import CONFIG, MODEL_WEIGHTS, clean_view, read_json
 from gateway.core.specs import AdapterSpec, BaseSpec, Hardware, ModelInfo
 from gateway.engine.runner import Runner
+from gateway.kernels.probes import ModelShape
 from gateway.kernels.select import select_kernels
 from gateway.runtime.runner import DecoderRunner
 
@@ -43,14 +44,15 @@ class _Base:
 def load(
     spec: BaseSpec, adapters: list[AdapterSpec], hardware: Hardware, on_progress: OnProgress
 ) -> tuple[Runner, ModelInfo]:
-    folder, device = Path(spec.path), placement.choose_device(spec.device)
+    folder = Path(spec.path)
     raw = read_json(folder / CONFIG)
     checkpoint = Checkpoint(folder, MODEL_WEIGHTS)
+    rounding = four_bit(spec, raw)
+    needed = placement.weight_bytes(checkpoint, placement.wanted_dtype(spec, checkpoint), bool(rounding), widens=False)
+    device = placement.choose_device(spec.device, needed)
     with clean_view(folder) as view:
         config = _config(spec, view, raw)
-        base = _Base(
-            spec, config, checkpoint, device, placement.choose_dtype(spec, checkpoint, device), four_bit(spec, raw)
-        )
+        base = _Base(spec, config, checkpoint, device, placement.choose_dtype(spec, checkpoint, device), rounding)
         if reason := _why_fallback(base, raw):
             return _load_fallback(base, view, adapters, reason, stored_method(raw))
     return _load_decoder(base, adapters, hardware, on_progress)
@@ -72,7 +74,9 @@ def _load_decoder(
     adapters = {spec.digest: LoraAdapter(Path(spec.path), base.checkpoint, base.config) for spec in specs}
     needed = sum(placement.weight_bytes(adapter.checkpoint, base.dtype, False, True) for adapter in adapters.values())
     placement.check_fit(needed + base.weight_bytes(base.dtype, widens=False), [base.device], bool(base.four_bit))
-    kernels = select_kernels(base.device, base.dtype, families.architecture(base.config).heads, hardware.kernels)
+    family, shape = families.FAMILIES[base.config.model_type], families.architecture(base.config)
+    probed = ModelShape(shape.heads, shape.hidden_size, 2 * shape.rope.frequencies.shape[1], family.head_norms)
+    kernels = select_kernels(base.device, base.dtype, probed, hardware.kernels)
     done, total = itertools.count(1), base.config.num_hidden_layers + len(adapters)
     loader = DecoderLoader(base.checkpoint, base.config, kernels, base.four_bit, slots=len(adapters) + 1)
     decoder = loader.load(lambda: on_progress(next(done), total))
@@ -81,7 +85,7 @@ def _load_decoder(
         descriptions[digest] = adapter.install(decoder, slots[digest])
         on_progress(next(done), total)
     return DecoderRunner(decoder, slots), ModelInfo(
-        backend=families.FAMILIES[base.config.model_type].backend,
+        backend=family.backend,
         architecture=base.config.model_type,
         kernels=kernels.name,
         device=str(base.device),

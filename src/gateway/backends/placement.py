@@ -2,6 +2,7 @@
 
 import logging
 import math
+from pathlib import Path
 
 import torch
 
@@ -13,6 +14,7 @@ from gateway.runtime.machine import free_memory
 log = logging.getLogger(__name__)
 
 _FOUR_BIT_BYTES = 0.5 + 4 / 64  # a code, and its share of a scale
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
 _CARD_HEADROOM = 1 << 30  # for a step, and the least of caches
 
 
@@ -22,19 +24,27 @@ def cards() -> list[torch.device]:
     ]
 
 
-def choose_device(name: str) -> torch.device:
-    """Makes it the current one, which is where Triton launches."""
+def choose_device(name: str, needed: int = 0) -> torch.device:
+    """`auto` is the first card with room for `needed` bytes. It becomes the current one, where Triton launches."""
+    if name == "auto" and not cards() and _NVIDIA_DRIVER.exists():
+        log.warning("running on the CPU: torch %s can't use this machine's GPU. Check its driver.", torch.__version__)
     if name == "cpu" or (name == "auto" and not cards()):
         return torch.device("cpu")
     index, count = int(name.partition(":")[2] or 0), len(cards())
     if index >= count:
         raise LoadError(f"there is no device {name}: torch {torch.__version__} sees {count} GPUs. Use --device cpu.")
+    if name == "auto":
+        index = next((card.index for card in cards() if needed <= room_on(card)), 0)
     torch.cuda.set_device(index)
     return cards()[index]
 
 
+def wanted_dtype(spec: BaseSpec, checkpoint: Checkpoint) -> torch.dtype:
+    return checkpoint.main_dtype() if spec.dtype == "auto" else getattr(torch, spec.dtype)
+
+
 def choose_dtype(spec: BaseSpec, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
-    dtype: torch.dtype = checkpoint.main_dtype() if spec.dtype == "auto" else getattr(torch, spec.dtype)
+    dtype = wanted_dtype(spec, checkpoint)
     if dtype == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         log.warning("%s has no bfloat16, so the model runs in float16", device)
         return torch.float16

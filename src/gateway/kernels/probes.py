@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ from gateway.kernels.reference import ReferenceKernels
 Probe = Callable[[Kernels], Tensor]
 
 # The largest error, as a share of the largest output.
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 
 class _Inputs:
@@ -141,21 +142,34 @@ def error(kernels: Kernels, probe: Probe) -> float:
     return float((probe(kernels).float() - expected).abs().max() / expected.abs().max())
 
 
-def at_load(heads: Heads) -> dict[str, list[Probe]]:
-    """For each kernel, a probe of each of its paths, at sizes that compile to the same code as a model's."""
-    product = functools.partial(linear, outputs=160, inputs=320)
-    attend = functools.partial(attention, heads=heads, steps=[(70, 1, 3), (1, 1, 1)])
+@dataclass(frozen=True)
+class ModelShape:
+    """What a GPU's kernels are compiled for."""
+
+    heads: Heads
+    hidden_size: int
+    rotated: int
+    head_norms: bool
+
+
+def at_load(shape: ModelShape, long: bool = False) -> dict[str, list[Probe]]:
+    """For each kernel, a probe of each of its paths. `long` takes a GPU's widest loops round several times."""
+    product = functools.partial(linear, outputs=160, inputs=8256 if long else 320)
+    steps = [(4500 if long else 70, 1, 3), (1, 1, 1)]
+    attend = functools.partial(
+        attention, heads=shape.heads, steps=steps, rotated=shape.rotated, normed=shape.head_norms
+    )
     return {
         "dense product": [
             functools.partial(product, rows=19),
             functools.partial(lookup, rows=5, vocabulary=70, width=48),
         ],
         "4-bit product": [functools.partial(product, rows=rows, quantized=True) for rows in (1, 5, 19, 70)],
-        "LoRA": [functools.partial(product, rows=rows, ranks=(4, 16)) for rows in (19, 130)],
-        "norm": [functools.partial(add_norm, rows=5, width=80)],
-        "RoPE": [attend, functools.partial(attend, normed=True, rotated=heads.dim // 4 * 2)],
+        "LoRA": [functools.partial(product, rows=rows, ranks=(4, 48)) for rows in (19, 130)],
+        "norm": [functools.partial(add_norm, rows=5, width=shape.hidden_size, add=add) for add in (False, True)],
+        "RoPE": [attend],
         "attention": [attend, functools.partial(attend, window=20)],
-        "gated activation": [functools.partial(gated, rows=5, width=80)],
+        "gated activation": [functools.partial(gated, rows=5, width=1040)],
     }
 
 

@@ -9,17 +9,17 @@ from gateway.core.errors import LoadError
 from gateway.kernels import probes
 from gateway.kernels.cpu import abi
 from gateway.kernels.cpu.kernels import CpuKernels
-from gateway.kernels.protocol import Heads, Kernels
+from gateway.kernels.protocol import Kernels
 from gateway.kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
 
 
-def select_kernels(device: torch.device, dtype: torch.dtype, heads: Heads, wanted: str = "auto") -> Kernels:
+def select_kernels(device: torch.device, dtype: torch.dtype, shape: probes.ModelShape, wanted: str = "auto") -> Kernels:
     """`wanted` forces Triton, one instruction level of the CPU kernels, or the reference."""
     if wanted == "reference":
         return ReferenceKernels(device, dtype)
-    checks = probes.at_load(heads)
+    checks = probes.at_load(shape, long=device.type == "cuda")
     return _triton(device, dtype, checks) if device.type != "cpu" or wanted == "triton" else _c(dtype, checks, wanted)
 
 

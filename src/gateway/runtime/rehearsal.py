@@ -1,11 +1,15 @@
 """The heaviest steps that a runner can be given, run once at load to learn how much memory a step takes."""
 
+import logging
+
 import torch
 
 from gateway.core.generation import GenerationRequest, SamplingParams
 from gateway.engine.runner import Runner
 from gateway.engine.scheduler import Scheduler
 from gateway.runtime.machine import free_memory
+
+log = logging.getLogger(__name__)
 
 _LONGEST_PROMPT = 4096  # beyond this, only the reference's attention and the fallback take more
 _CACHE_BYTES = 4 << 30
@@ -35,6 +39,10 @@ def rehearse(runner: Runner, scheduler: Scheduler, context_length: int) -> None:
     prompts = [[0]] * (limits.step_sequences - 1) + [[1] * min(room, _LONGEST_PROMPT)]
     for index, prompt in enumerate(prompts):
         scheduler.add(GenerationRequest(index, prompt, _HEAVIEST))
+    errors: set[str | None] = set()
     while chunks := scheduler.schedule():
         for chunk, outcome in zip(chunks, runner.run(chunks), strict=True):
             scheduler.commit(chunk, outcome)
+            errors.add(outcome.error)
+    for error in filter(None, errors):
+        log.warning("the trial of the heaviest step failed, so a step may take more memory than is kept: %s", error)
