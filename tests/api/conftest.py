@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.support import recipes
 from tests.support.models import edit_json
 from tests.support.server import serving
 
@@ -18,10 +19,23 @@ def adapter(zoo, base):
     return zoo.adapter(base)
 
 
+@pytest.fixture(scope="session")
+def math_adapter(zoo, base, adapter):
+    """With a tokenizer of its own, which has Llama 3's markers."""
+    return recipes.save_llama3_tokenizer(base, zoo.copy(adapter))
+
+
 @pytest.fixture(scope="package")
-def server(base, adapter, tmp_path_factory):
-    """`tiny` is the base, `endless` the same with a long context, and `tuned` and `team/set` its adapter."""
+def server(base, adapter, math_adapter, tmp_path_factory):
+    """`tiny` is the base, `endless` the same with a long context, and `tuned` and `team/set` its adapter.
+
+    The recipes are there under their own names, and `plain` under two awkward ones as well.
+    """
     folder = tmp_path_factory.mktemp("adapters")
+    recipes.copy_with_stand_ins(folder, base, math_adapter)
+    (folder / "plain.toml").write_text(
+        'aliases = ["/runs/v1/merged", "plain/v1/models/2"]\n' + (folder / "plain.toml").read_text()
+    )
     (folder / "tiny.toml").write_text(f"model = {json.dumps(str(base))}\ncontext_length = 200\ndefault = true")
     (folder / "set.toml").write_text(
         f'adapter = {json.dumps(str(adapter))}\naliases = ["team/set"]\nsystem = "Count."\n'

@@ -4,7 +4,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from tests.support import oracle
+from tests.support import oracle, recipes
 from tests.support.tokenizers import END, EOS
 
 HELLO = [{"role": "user", "content": "Hello there."}]
@@ -77,11 +77,13 @@ def test_many_async_clients_at_once(server):
         {"stop": [f"never {number}" for number in range(64)]},
         {"stop": "", "logit_bias": [], "chat_template_kwargs": []},
         {"temperature": 1e-7},
+        {"temperature": 2, "do_sample": False, "no_repeat_ngram_size": 0},
         {"temperature": 2, "top_k": 1},
         {"temperature": 2, "top_p": 0},
         {"temperature": 2, "min_p": 1, "top_k": -1},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hello there."}], "tool_calls": None}]},
         {"model": None},
+        {"model": "dummy"},
     ],
     ids=str,
 )
@@ -95,6 +97,7 @@ def test_spellings_of_the_same_request(server, same):
         {"presence_penalty": -2},
         {"frequency_penalty": -2},
         {"repetition_penalty": 0.3},
+        {"no_repeat_ngram_size": 1},
         {"logit_bias": {"70": 100}},
         {"chat_template_kwargs": {"opener": "Well"}},
         {"add_generation_prompt": False},
@@ -193,7 +196,8 @@ def test_cached_tokens(server):
 
 def test_the_models(server):
     listed = {model.id: model for model in server.client.models.list()}
-    assert listed.keys() == {"tuned", "endless", "set", "team/set", "tiny", "llama"}
+    aliases = {"team/set", "/runs/v1/merged", "plain/v1/models/2"}
+    assert listed.keys() == {"tuned", "endless", "set", "tiny", "llama", *recipes.NAMES, *aliases}
     assert (listed["tuned"].parent, listed["tiny"].max_model_len) == ("llama", 200)
     assert server.client.models.retrieve("team/set") == listed["team/set"]
     assert server.http.get("/v1/models/team/set").json()["id"] == "team/set"

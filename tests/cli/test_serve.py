@@ -45,6 +45,8 @@ def test_health_the_closing_line_and_ctrl_c(endless):
         for route in ("health", "v1/models"):
             loading = httpx.get(f"http://127.0.0.1:{port}/{route}", trust_env=False)
             assert (loading.status_code, loading.headers["retry-after"]) == (503, "5")
+        loading = httpx.post(f"http://127.0.0.1:{port}/models/llama", json={"inputs": "a"}, trust_env=False)
+        assert (loading.status_code, loading.json()["error_type"]) == (503, "overloaded")
 
         server = Server(process, log)
         assert server.http.get("/health").status_code == 200
@@ -76,6 +78,7 @@ def test_an_engine_that_is_still_loading_never_outlives_the_server(endless, endi
 def test_a_dead_engine_takes_down_one_model_and_a_killed_server_all(zoo, endless):
     with serving(endless, zoo.model("qwen3"), "--quantize", "nf4") as server:
         assert "`model` is required" in server.post("completions", prompt="a").text
+        assert "Post to /models/NAME" in server.http.post("/", json={"inputs": "a"}).json()["error"]
         first, second = sorted(server.engines, key=lambda engine: engine.create_time())
         stream = server.client.completions.create(model="llama", **ENDLESS)
         next(stream)
@@ -95,6 +98,11 @@ def test_a_key_and_a_cache_smaller_than_the_context(endless):
     with serving(endless, "--memory-fraction", share, GATEWAY_API_KEY="secret") as server:
         assert server.http.get("/health").status_code == 200
         assert server.http.get("/v1/models").status_code == 401
+        assert server.http.get("/models/llama/v1/models").json()["error"]["code"] == "invalid_api_key"
+        for route in ("/", "/models/llama", "/models/unknown"):
+            refused = server.http.post(route, json={"inputs": "a"})
+            assert (refused.status_code, refused.json()["error_type"]) == (401, "unauthorized")
+        assert server.http.post("/", json={"inputs": "a"}, headers={"authorization": "Bearer secret"}).is_success
         with pytest.raises(openai.AuthenticationError):
             server.client.completions.create(model="llama", prompt="a")
         [model] = server.client.with_options(api_key="secret").models.list()

@@ -1,10 +1,10 @@
-from pathlib import Path
-
 import pytest
 
 from gateway.config.generation import read_generation_config
 from gateway.config.manifest import read_manifest
+from gateway.core.calls import Options
 from gateway.core.errors import LoadError
+from tests.support import recipes
 
 WHOLE = """\
 model = "meta-llama/Llama-3.1-8B-Instruct"  # a comment
@@ -51,7 +51,12 @@ def test_a_manifest_however_it_is_saved(tmp_path, encoding, newline):
         ('model = "m"\nquantize = "int8"', "one of nf4, fp4, none, not 'int8'"),
         ('model = "m"\ndevice = "gpu"', "device must be"),
         ('model = "m"\naliases = "one"', "aliases"),
-        ('model = "m"\n[endpoint]\nreply = "answer"', r"\[endpoint\] is not supported"),
+        ('model = "m"\n[endpoint]\nreply = "text"', "reply must be one of generated_text_list, .*not 'text'"),
+        ('model = "m"\n[endpoint]\npromt = "raw"', r"in \[endpoint\]. Did you mean 'prompt'"),
+        ('model = "m"\n[endpoint]\nstrip = "yes"', "endpoint.strip"),
+        ('model = "m"\n[endpoint]\ntop_k = 5', r"belongs under \[defaults\]"),
+        ('model = "m"\n[endpoint]\ntemplate = "plain"', r"belongs above \[endpoint\]"),
+        ('model = "m"\nreply = "answer"', r"belongs under \[endpoint\]"),
         ('model = "m"\n[default]\ntop_p = 1', r"Did you mean \[defaults\]"),
         ('model = "m"\n[defaults]\nmax_tokens = 0', "every reply empty"),
         ('system = "s"', "names no model"),
@@ -66,21 +71,39 @@ def test_a_mistake_is_named(tmp_path, text, message):
         read_manifest(tmp_path / "m.toml")
 
 
-def test_the_examples_are_valid():
-    examples = sorted(Path(__file__).parents[2].glob("adapters/examples/*.toml"))
-    assert examples
-    assert all(manifest.model or manifest.adapter for manifest in map(read_manifest, examples))
+def test_the_recipes():
+    read = {path.stem: read_manifest(path) for path in recipes.FOLDER.glob("*.toml")}
+    warm = {"temperature": 0.7, "top_p": 0.9, "top_k": 50}
+    assert {name: manifest.defaults.given() for name, manifest in read.items()} == {
+        "phi": warm | {"max_tokens": 4096},
+        "alpaca": {"max_tokens": 512, "temperature": 0.7, "top_k": 50},
+        "chat": {"max_tokens": 100, "do_sample": False, "repetition_penalty": 1.1, "top_p": 0.9, "top_k": 50},
+        "math": warm | {"max_tokens": 1000},
+        "plain": warm | {"max_tokens": 180, "repetition_penalty": 1.2},
+    }
+    assert {name: (m.dtype, m.quantize, m.endpoint.strip) for name, m in read.items()} == {
+        "phi": ("bfloat16", None, False),
+        "alpaca": ("float16", None, True),
+        "chat": (None, None, True),
+        "math": ("float16", "nf4", True),
+        "plain": ("float16", None, True),
+    }
 
 
 def test_a_generation_config(tmp_path, caplog):
     (tmp_path / "config.json").write_text('{"eos_token_id": 5}')
     (tmp_path / "generation_config.json").write_text(
         '{"eos_token_id": [6, 7], "do_sample": false, "temperature": 0.6, "max_new_tokens": 9,'
-        ' "num_beams": 4, "typical_p": 1}'
+        ' "num_beams": 4, "typical_p": 1, "no_repeat_ngram_size": 3}'
     )
     config = read_generation_config([tmp_path])
     assert config.eos_ids == {5, 6, 7}
-    assert config.options.given() == {"temperature": 0, "max_tokens": 9}
+    assert config.options.given() == {
+        "do_sample": False,
+        "temperature": 0.6,
+        "max_tokens": 9,
+        "no_repeat_ngram_size": 3,
+    }
     assert "sets num_beams, which" in caplog.text
 
 
@@ -88,4 +111,13 @@ def test_an_adapters_generation_config_can_turn_sampling_back_on(tmp_path):
     for name, content in [("base", '{"do_sample": false, "top_k": 5}'), ("adapter", '{"do_sample": true}')]:
         (tmp_path / name).mkdir()
         (tmp_path / name / "generation_config.json").write_text(content)
-    assert read_generation_config([tmp_path / "base", tmp_path / "adapter"]).options.given() == {"top_k": 5}
+    options = read_generation_config([tmp_path / "base", tmp_path / "adapter"]).options
+    assert options.given() == {"do_sample": True, "top_k": 5}
+
+
+def test_a_temperature_sets_aside_the_do_sample_below_it():
+    greedy = Options(do_sample=False, temperature=0.6)
+    assert Options(top_k=5).over(greedy).do_sample is False
+    assert Options(temperature=0.8).over(greedy).given() == {"temperature": 0.8}
+    assert Options(do_sample=True).over(greedy).given() == {"do_sample": True, "temperature": 0.6}
+    assert greedy.over(Options(do_sample=True)) == greedy

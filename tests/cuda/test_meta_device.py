@@ -15,7 +15,7 @@ pytestmark = pytest.mark.extended
 EVERY_OPTION = [
     {"temperature": 0},
     {"top_p": 0.9, "logprobs": 3, "score_prompt": True},
-    {"top_k": 50, "min_p": 0.1, "logit_bias": {5: 1.0}},
+    {"top_k": 50, "min_p": 0.1, "logit_bias": {5: 1.0}, "no_repeat_ngram_size": 2},
     {"repetition_penalty": 1.2, "presence_penalty": 1.0, "min_tokens": 2, "stop_ids": frozenset([7])},
     {},
 ]

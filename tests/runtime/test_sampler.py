@@ -103,3 +103,14 @@ def test_penalties_and_bias(params, winner):
     logits = torch.tensor([[5.0, 4.5, 4.0, 3.5]])
     assert sample(logits, [sequence([0], [1, 1, 1, 2], temperature=0, **params)]) == [winner]
     assert logits.tolist() == [[5.0, 4.5, 4.0, 3.5]]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 9])
+def test_the_ngrams_that_are_banned_are_those_of_transformers(size):
+    tokens = torch.randint(3, (80,), generator=torch.Generator().manual_seed(size)).tolist() * 2
+    favours = torch.eye(4)[:3] + torch.tensor([0, 0, 0, 0.5])  # each row wants one token, and else the unseen 3
+    for length in range(1, len(tokens)):
+        seen = tokens[:length]
+        expected = transformers.NoRepeatNGramLogitsProcessor(size)(torch.tensor([seen] * 3), favours).argmax(1)
+        row = sequence(seen[:5], seen[5:], temperature=0, no_repeat_ngram_size=size)
+        assert sample(favours, [row] * 3) == expected.tolist()

@@ -69,8 +69,32 @@ def test_the_built_in_layouts(tokenizer):
     assert "### Instruction:" in alpaca.stops
 
 
+def test_an_input_that_the_template_would_lose_joins_the_instruction(byte_level):
+    pair = Conversation([USER], input="x")
+    assert ChatTemplate(byte_level, "own", DROPS_SYSTEM).render(pair) == "[user:Hi\n\nx]"
+    assert ChatTemplate(byte_level, "own", DROPS_SYSTEM + "{{ input }}").render(pair) == "[user:Hi]x"
+
+
+def test_a_template_can_give_any_ids(tokenizer):
+    source = "{{ token_ids(70, 70) }}{% for m in messages %}{{ m.content }}{{ token_ids() }}s{% endfor %}"
+    template, text = ChatTemplate(tokenizer, "own", source), "the {{ token_ids(5) }} boat"
+    ids = template.encode(Conversation([USER | {"content": text}]))
+    assert ids == [70, 70, *tokenizer.encode(text, False), *tokenizer.encode("s", False)]
+
+
+def test_an_end_of_turn_that_is_written_as_an_id(byte_level):
+    source = TEMPLATE.replace("<|end|>", f"{{{{ token_ids({END}) }}}}")
+    assert ChatTemplate(byte_level, "own", source).end_of_turn == END
+
+
 @pytest.mark.parametrize(
-    ("source", "message"), [("{% if %}", "can't be used"), ("{{ prompt }}", "leaves out"), ("", "")]
+    ("source", "message"),
+    [
+        ("{% if %}", "can't be used"),
+        ("{{ prompt }}", "leaves out"),
+        ("", ""),
+        ("{{ token_ids('a') }}", "whole numbers"),
+    ],
 )
 def test_a_broken_template_fails_at_load(byte_level, source, message):
     with pytest.raises(LoadError, match=f"mine.jinja.*{message}"):

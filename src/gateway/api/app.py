@@ -9,15 +9,18 @@ from litestar.di import Provide
 from litestar.handlers import BaseRouteHandler
 from litestar.types import Guard, Message, Scope
 
-from gateway.api import openai
+from gateway.api import huggingface, openai
 from gateway.api.errors import MAX_BODY_BYTES, error_response
+from gateway.api.model_urls import with_model_urls
 from gateway.core.errors import Unauthorized
 from gateway.service.registry import Registry
 
+_PER_MODEL = (openai.router, huggingface.router)  # these answer under /models/{name} too
+
 
 def create_app(registry: Registry, api_key: str | None = None) -> Litestar:
-    guarded = Router("/", route_handlers=[openai.router], guards=[_bearer_guard(api_key)] if api_key else [])
-    return Litestar(
+    guarded = Router("/", route_handlers=_PER_MODEL, guards=[_bearer_guard(api_key)] if api_key else [])
+    app = Litestar(
         route_handlers=[health, guarded],
         dependencies={"registry": Provide(lambda: registry, sync_to_thread=False)},
         exception_handlers={Exception: error_response},
@@ -26,6 +29,9 @@ def create_app(registry: Registry, api_key: str | None = None) -> Litestar:
         openapi_config=None,
         logging_config=None,
     )
+    # Litestar's own middleware runs only after the route is chosen.
+    app.asgi_handler = with_model_urls(app.asgi_handler, _PER_MODEL, registry)
+    return app
 
 
 @get("/health")

@@ -1,24 +1,15 @@
 """OpenAI's routes."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import Any
-
-import msgspec
-from litestar import Request, Router, get, post
+from litestar import Router, get, post
 from litestar.response.base import ASGIResponse
 
-from gateway.api.errors import as_request_error
-from gateway.api.streaming import EventStream, unless_disconnected
-from gateway.service.admission import admit
-from gateway.service.generation import Generation
+from gateway.api.answering import answer
+from gateway.api.model_urls import AnyRequest, find_model, model_url
 from gateway.service.model import ServedModel
 from gateway.service.registry import Registry
 from gateway.wire.chat import ChatExchange
 from gateway.wire.completions import CompletionExchange
 from gateway.wire.openai import Exchange, ModelCard, ModelList
-
-AnyRequest = Request[Any, Any, Any]
 
 
 @post("/chat/completions", status_code=200)
@@ -32,14 +23,15 @@ async def completions(request: AnyRequest, registry: Registry) -> ASGIResponse:
 
 
 @get("/models")
-async def list_models(registry: Registry) -> ModelList:
+async def list_models(request: AnyRequest, registry: Registry) -> ModelList:
+    if model_url(request):
+        return ModelList(data=[_card(*find_model(request, registry, None))])
     return ModelList(data=[_card(name, model) for name, model in registry.by_name.items()])
 
 
 @get("/models/{name:path}")
-async def retrieve_model(registry: Registry, name: str) -> ModelCard:
-    name = name.removeprefix("/")
-    return _card(name, registry.find(name))
+async def retrieve_model(request: AnyRequest, registry: Registry, name: str) -> ModelCard:
+    return _card(*find_model(request, registry, name.removeprefix("/")))
 
 
 def _card(name: str, model: ServedModel) -> ModelCard:
@@ -48,29 +40,8 @@ def _card(name: str, model: ServedModel) -> ModelCard:
 
 
 async def _answer(request: AnyRequest, registry: Registry, exchange: Exchange) -> ASGIResponse:
-    generation = await admit(registry.find(exchange.call.model), exchange.call)
-    exchange.model = generation.model_name
-    if exchange.streams:
-        return EventStream(_events(exchange, generation))
-    choices = await unless_disconnected(request.receive, generation.collect())
-    if choices is None:
-        return ASGIResponse(status_code=499)
-    return ASGIResponse(
-        body=msgspec.json.encode(exchange.whole(choices, generation.usage)), media_type="application/json"
-    )
-
-
-async def _events(exchange: Exchange, generation: Generation) -> AsyncGenerator[bytes]:
-    if opening := exchange.opening():
-        yield opening
-    try:
-        async with aclosing(generation.deltas()) as stream:
-            async for deltas in stream:
-                yield exchange.pieces(deltas)
-    except Exception as error:
-        yield exchange.failure(as_request_error(error))
-    else:
-        yield exchange.closing(generation.usage)
+    exchange.model, model = find_model(request, registry, exchange.call.model)
+    return await answer(request, model, exchange)
 
 
 router = Router("/v1", route_handlers=[chat_completions, completions, list_models, retrieve_model])

@@ -15,19 +15,18 @@ log = logging.getLogger(__name__)
 
 _FILE = "generation_config.json"
 _OPTIONS = {  # transformers' names, and ours
-    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
+    **{name: name for name in ("do_sample", "temperature", "top_p", "top_k", "min_p")},
+    **{name: name for name in ("repetition_penalty", "no_repeat_ngram_size")},
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
 }
-_NOT_APPLIED = {  # with the value that changes nothing
+NOT_APPLIED = {  # with the value that changes nothing
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(
-        ("no_repeat_ngram_size", "penalty_alpha", "epsilon_cutoff", "eta_cutoff", "min_length", "top_h"), 0
-    ),
+    **dict.fromkeys(("penalty_alpha", "epsilon_cutoff", "eta_cutoff", "min_length", "top_h"), 0),
     **dict.fromkeys(("bad_words_ids", "force_words_ids", "sequence_bias", "suppress_tokens"), 0),
     **dict.fromkeys(("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "dola_layers"), 0),
-    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config"), 0),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "encoder_no_repeat_ngram_size"), 0),
 }
 
 
@@ -53,11 +52,9 @@ def read_generation_config(folders: list[Path]) -> GenerationConfig:
 
 
 def _options(raw: dict[str, Any], path: Path) -> Options:
-    if names := [key for key, neutral in _NOT_APPLIED.items() if raw.get(key) and raw[key] != neutral]:
+    if names := [key for key, neutral in NOT_APPLIED.items() if raw.get(key) and raw[key] != neutral]:
         log.warning("%s sets %s, which this server does not apply", path, ", ".join(names))
     given = {ours: raw[theirs] for theirs, ours in _OPTIONS.items() if raw.get(theirs) is not None}
-    if raw.get("do_sample") is False:
-        given["temperature"] = 0
     try:
         return msgspec.convert(given, Options, strict=False)
     except msgspec.ValidationError as error:

@@ -3,7 +3,6 @@
 import difflib
 import os
 import tomllib
-from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -19,6 +18,16 @@ from gateway.core.specs import Backend, Dtype, Quantize
 BUILT_IN_TEMPLATES = ("alpaca", "plain")
 
 Text = Annotated[str, Meta(min_length=1)]
+PromptKind = Literal["raw", "template"]
+ReplyShape = Literal["generated_text_list", "generated_text", "response", "messages", "answer"]
+
+
+class Endpoint(Struct, frozen=True, kw_only=True):
+    """How the model speaks Hugging Face's formats."""
+
+    prompt: PromptKind = "raw"
+    reply: ReplyShape = "generated_text_list"
+    strip: bool = False
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -38,9 +47,17 @@ class Manifest(Struct, frozen=True, kw_only=True):
     trust_remote_code: bool | None = None
     backend: Backend = "auto"
     defaults: Options = msgspec.field(default_factory=Options)
+    endpoint: Endpoint = Endpoint()
 
 
-_CHOICES = {"quantize": (*get_args(Quantize), "none"), "dtype": get_args(Dtype), "backend": get_args(Backend)}
+_KEYS = {"": Manifest.__struct_fields__, "defaults": Options.__struct_fields__, "endpoint": Endpoint.__struct_fields__}
+_CHOICES = {
+    "quantize": (*get_args(Quantize), "none"),
+    "dtype": get_args(Dtype),
+    "backend": get_args(Backend),
+    "prompt": get_args(PromptKind),
+    "reply": get_args(ReplyShape),
+}
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -78,17 +95,11 @@ def _joined(folder: Path, reference: str) -> Path:
 
 
 def _parse(raw: dict[str, Any]) -> Manifest:
-    if "endpoint" in raw:
-        raise LoadError("[endpoint] is not supported: this server has only the OpenAI routes. Remove it.")
     if isinstance(raw.get("default"), dict):
         raise LoadError("there is no table [default]. Did you mean [defaults]?")
-    top, defaults = Manifest.__struct_fields__, Options.__struct_fields__
-    _check_keys(raw, top, "", defaults, "under [defaults]")
-    if isinstance(raw.get("defaults"), dict):
-        _check_keys(raw["defaults"], defaults, " in [defaults]", top, "above [defaults]")
-    for key, choices in _CHOICES.items():
-        if key in raw and raw[key] not in choices:
-            raise LoadError(f"{key} must be one of {', '.join(choices)}, not {raw[key]!r}.")
+    for name in _KEYS:
+        if isinstance(table := raw.get(name) if name else raw, dict):
+            _check_table(name, table)
     manifest = msgspec.convert(raw, Manifest)
     if not manifest.model and not manifest.adapter:
         raise LoadError('it names no model. Add model = "…" or adapter = "…".')
@@ -99,10 +110,14 @@ def _parse(raw: dict[str, Any]) -> Manifest:
     return manifest
 
 
-def _check_keys(table: dict[str, Any], known: Collection[str], where: str, others: Collection[str], place: str) -> None:
-    for key in table:
-        if key in known:
-            continue
-        nearest = difflib.get_close_matches(key.lower(), known, n=1)
-        advice = f"Did you mean {nearest[0]!r}?" if nearest else f"The keys are: {', '.join(known)}."
-        raise LoadError(f"unknown key {key!r}{where}. {f'It belongs {place}.' if key in others else advice}")
+def _check_table(name: str, table: dict[str, Any]) -> None:
+    known = _KEYS[name]
+    for key, value in table.items():
+        if key not in known:
+            nearest = difflib.get_close_matches(key.lower(), known, n=1)
+            advice = f"Did you mean {nearest[0]!r}?" if nearest else f"The keys are: {', '.join(known)}."
+            if (home := next((other for other, keys in _KEYS.items() if key in keys), None)) is not None:
+                advice = f"It belongs under [{home}]." if home else f"It belongs above [{name}]."
+            raise LoadError(f"unknown key {key!r}{f' in [{name}]' if name else ''}. {advice}")
+        if key in _CHOICES and value not in _CHOICES[key]:
+            raise LoadError(f"{key} must be one of {', '.join(_CHOICES[key])}, not {value!r}.")

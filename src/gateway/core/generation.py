@@ -17,6 +17,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     repetition_penalty: float = 1.0  # over the prompt and the output
     presence_penalty: float = 0.0  # over the output
     frequency_penalty: float = 0.0
+    no_repeat_ngram_size: int = 0  # over the prompt and the output; 0: off
     logit_bias: dict[int, float] = {}
     seed: int = 0  # 64 bits, unsigned
     stop_ids: frozenset[int] = frozenset()

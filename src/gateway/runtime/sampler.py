@@ -1,7 +1,7 @@
 """Picks each row's next token.
 
-The order is transformers': bias, penalties, temperature, top_k, top_p, min_p. A row draws one number, from its seed
-and its position alone, and walks the vocabulary in id order. So neither its neighbours nor a preemption changes it.
+The order is transformers': bias, penalties, bans, temperature, top_k, top_p, min_p. A row draws one number, from its
+seed and its position alone, and walks the vocabulary in id order. So no neighbour and no preemption changes it.
 """
 
 import hashlib
@@ -39,7 +39,7 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
 def _adjusts(sequence: Sequence) -> bool:
     params = sequence.params
     penalized = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-    return bool(penalized or params.logit_bias or sequence.generated < params.min_tokens)
+    return bool(penalized or params.logit_bias or params.no_repeat_ngram_size or sequence.generated < params.min_tokens)
 
 
 def _adjust(logits: Tensor, sequence: Sequence) -> None:
@@ -57,8 +57,20 @@ def _adjust(logits: Tensor, sequence: Sequence) -> None:
     if sequence.generated and (params.presence_penalty or params.frequency_penalty):
         counts = Counter(sequence.tokens[-sequence.generated :])
         add({token: -params.presence_penalty - params.frequency_penalty * count for token, count in counts.items()})
+    banned = _would_repeat(sequence.tokens, params.no_repeat_ngram_size)
     if sequence.generated < params.min_tokens:
-        logits.index_fill_(0, upload(list(params.stop_ids), device), -_HUGE)
+        banned |= params.stop_ids
+    if banned:
+        logits.index_fill_(0, upload(list(banned), device), -_HUGE)
+
+
+def _would_repeat(tokens: list[int], size: int) -> set[int]:
+    """The tokens that would complete an n-gram of `size` that `tokens` already has."""
+    if size < 2:
+        return set(tokens if size else ())
+    start, last = tokens[1 - size :], tokens[-1]
+    ends = (end for end in range(size - 1, len(tokens)) if tokens[end - 1] == last)
+    return {tokens[end] for end in ends if tokens[end + 1 - size : end] == start}
 
 
 def _uniform(sequence: Sequence) -> float:

@@ -11,7 +11,7 @@ from gateway.core.generation import GenerationRequest, SamplingParams
 from gateway.service.choice import Choice
 from gateway.service.generation import Generation
 from gateway.service.model import ServedModel
-from gateway.text.tokenizer import TooManyTokens
+from gateway.text.tokenizer import Tokenizer, TooManyTokens
 
 MAX_CHOICES = 4096
 MAX_IDS = 4_000_000  # the engine holds a copy for each choice
@@ -22,7 +22,7 @@ async def admit(model: ServedModel, call: Call) -> Generation:
     if len(call.prompts) * call.n > MAX_CHOICES:
         raise RequestError(f"A request may ask for {MAX_CHOICES} choices at most (prompts times `n`). Split it.", "n")
     _check_ids(model, call.logit_bias, "logit_bias")
-    _check_ids(model, call.stop_ids, "stop_token_ids")
+    _check_ids(model, call.stop_ids, call.spellings.get("stop_token_ids", "stop_token_ids"))
     # In a thread: a long prompt must not stall the other streams.
     return Generation(model, call, await asyncio.to_thread(_all_choices, model, call))
 
@@ -43,20 +43,19 @@ def _all_choices(model: ServedModel, call: Call) -> list[Choice]:
 
 
 def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
-    options = call.options.over(model.text.defaults)
+    options = call.options.over(model.text.defaults).over(call.defaults)
     given = options.given()
-    stop, seed, wanted = (
-        given.pop("stop", []),
-        given.pop("seed", None),
-        given.pop("max_tokens", call.default_max_tokens),
-    )
+    stop, seed, wanted = given.pop("stop", []), given.pop("seed", None), given.pop("max_tokens", None)
+    if not given.pop("do_sample", True):
+        given["temperature"] = 0
     stops = [stop] if isinstance(stop, str) else list(stop)
 
     is_chat = isinstance(prompt, Conversation)
     param = "messages" if is_chat else "prompt"
+    param = call.spellings.get(param, param)
     stops += model.text.template.stops if is_chat else []
     try:
-        ids = _encode(model, prompt)
+        ids = _encode(model, prompt, call.truncate)
     except TooManyTokens as error:
         raise PromptTooLong(f"at least {error.at_least}", model.context_length, param) from None
     if not ids:
@@ -73,11 +72,9 @@ def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
         "logit_bias": call.logit_bias,
         "stop_ids": frozenset(call.stop_ids) | (frozenset() if call.ignore_eos else model.stop_ids),
         "logprobs": call.logprobs,
-        "score_prompt": call.echo and call.logprobs is not None,
+        "score_prompt": call.score_prompt,
     }
-    echo = None
-    if call.echo:
-        echo = prompt if isinstance(prompt, str) else model.text.tokenizer.decode(ids)
+    echo = _echo(model.text.tokenizer, prompt, ids) if call.echo else None
     adapter = model.plan.adapter.digest if model.plan.adapter else None
     requests = [
         GenerationRequest(model.engine.new_id(), ids, SamplingParams(**given, seed=_seed(seed, index)), adapter)
@@ -86,10 +83,19 @@ def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
     return [Choice(request, model.text.tokenizer, stops, echo, call.show_special_tokens) for request in requests]
 
 
-def _encode(model: ServedModel, prompt: Prompt) -> list[int]:
+def _encode(model: ServedModel, prompt: Prompt, keep: int | None) -> list[int]:
+    tokenizer, limit = model.text.tokenizer, model.context_length
     if isinstance(prompt, Conversation):
-        return model.text.template.encode(prompt, model.context_length)
-    return model.text.tokenizer.encode_prompt(prompt, True, model.context_length) if isinstance(prompt, str) else prompt
+        ids = model.text.template.encode(prompt, limit, keep)
+    else:
+        ids = tokenizer.encode_prompt(prompt, True, limit, keep) if isinstance(prompt, str) else prompt
+    return ids if keep is None else tokenizer.truncate(ids, keep)
+
+
+def _echo(tokenizer: Tokenizer, prompt: Prompt, ids: list[int]) -> str:
+    if isinstance(prompt, Conversation):
+        return tokenizer.decode([token for token in ids if token not in tokenizer.special_ids])
+    return prompt if isinstance(prompt, str) else tokenizer.decode(ids)
 
 
 def _seed(seed: int | None, index: int) -> int:

@@ -1,6 +1,6 @@
 """One choice: the engine's events in, text out."""
 
-from gateway.core.calls import Delta, ScoredToken, Token
+from gateway.core.calls import Delta, Echo, ScoredToken, Token
 from gateway.core.generation import Event, GenerationRequest, Logprobs
 from gateway.text.output import OutputText, token_offsets
 from gateway.text.tokenizer import Tokenizer
@@ -22,8 +22,7 @@ class Choice:
         if event.token is None and event.finish is None:
             return
         if self._echo is not None and not self.generated:
-            delta.text += self._echo
-            delta.scored += self._scored_prompt(self._echo)
+            delta.echo = Echo(self._echo, self._scored_prompt(self._echo))
         if event.token is not None:
             self.generated += 1
             ends_turn = event.finish == "stop"
@@ -44,6 +43,8 @@ class Choice:
         return [self._scored(*entry) for entry in entries]
 
     def _scored(self, token: int, logprobs: Logprobs | None, offset: int, ends_turn: bool = False) -> ScoredToken:
-        spell = self._tokenizer.token_bytes
-        top = [Token(spell(other), logprob) for other, logprob in logprobs.top] if logprobs else []
-        return ScoredToken(Token(spell(token), logprobs.chosen if logprobs else None), top, offset, ends_turn)
+        top = [self._token(*other) for other in logprobs.top] if logprobs else []
+        return ScoredToken(self._token(token, logprobs.chosen if logprobs else None), top, offset, ends_turn)
+
+    def _token(self, token: int, logprob: float | None) -> Token:
+        return Token(token, self._tokenizer.token_bytes(token), logprob, token in self._tokenizer.special_ids)

@@ -13,7 +13,6 @@ from gateway.service.model import ServedModel
 
 class Generation:
     def __init__(self, model: ServedModel, call: Call, choices: list[Choice]) -> None:
-        self.model_name = call.model or model.plan.name
         self.choices = choices  # prompt by prompt, `n` each
         self._engine, self._n = model.engine, call.n
         self._cached = [0] * len(choices)
@@ -51,10 +50,7 @@ class Generation:
             async for deltas in stream:
                 for delta in deltas:
                     pieces[delta.choice].append(delta)
-        return [
-            Delta(index, "".join(d.text for d in own), [token for d in own for token in d.scored], own[-1].finish)
-            for index, own in enumerate(pieces)
-        ]
+        return [Delta.joined(own) for own in pieces]
 
     def _apply(
         self, events: list[Event | EngineStopped], unfinished: dict[int, int]
@@ -73,6 +69,6 @@ class Generation:
             if delta.finish:
                 self._engine.cancel([event.request])
                 del unfinished[event.request]
-            if delta.text or delta.scored or delta.finish:
+            if delta.text or delta.scored or delta.finish or delta.echo:
                 deltas.append(delta)
         return deltas, None

@@ -1,18 +1,28 @@
 """A conversation to the token ids that the model was trained on."""
 
 import inspect
+import re
+import secrets
 from importlib.resources import files
 from itertools import takewhile
 from typing import Any
 
 from gateway.core.calls import Conversation, Message
 from gateway.core.errors import LoadError, RequestError, one_line
-from gateway.text.tokenizer import Tokenizer
+from gateway.text.tokenizer import Tokenizer, TooManyTokens
 
 _BUILT_IN_STOPS = {"alpaca": ["\n\n### Instruction:", "### Instruction:"], "plain": ["\nUser:"]}
 _MARK = "Zq7Xv"  # text that no template has, to find in what it renders
 _SYSTEM, _USER, _ASSISTANT = ({"role": role, "content": "Hello"} for role in ("system", "user", "assistant"))
 _MARKED_SYSTEM = _SYSTEM | {"content": _MARK}
+_FENCE = secrets.token_hex(16)  # secret, so that no message can pass for ids
+_IDS = re.compile(rf"{_FENCE}\[([\d ]*)\]")
+# A template writes text. With token_ids(1, 518) it gives those very ids, and the text on each side is tokenized apart.
+_IDS_MACRO = (
+    "{% macro token_ids() %}{% for id in varargs if id is not integer or id < 0 %}"
+    "{{ raise_exception('token_ids() takes whole numbers, as in token_ids(1, 518)') }}"
+    "{% endfor %}" + _FENCE + "[{{ varargs | join(' ') }}]{% endmacro %}\n"
+)
 
 
 class ChatTemplate:
@@ -22,6 +32,8 @@ class ChatTemplate:
         self.origin = origin
         self._tokenizer, self._system = tokenizer, system
         self._source = files(__package__).joinpath(f"layouts/{origin}.jinja").read_text() if source is None else source
+        if "token_ids(" in self._source:
+            self._source = _IDS_MACRO + self._source
         # A built-in layout can't spell the model's BOS or its end of turn.
         self._leading_ids = tokenizer.leading_ids if source is None else []
         self.stops = _BUILT_IN_STOPS[origin] if source is None else []
@@ -31,6 +43,7 @@ class ChatTemplate:
         self.folds_system = _MARK not in self._probe([_MARKED_SYSTEM, _USER])
         later = [_SYSTEM, _MARKED_SYSTEM, _USER], [_SYSTEM, _USER, _ASSISTANT, _MARKED_SYSTEM, _USER]
         self._one_system = any(_MARK not in self._probe(messages) for messages in later)
+        self._reads_input = any(_MARK in self._probe(turns, input=_MARK) for turns in ([_USER], [_SYSTEM, _USER]))
         try:
             rendered = self.render(Conversation([{"role": "user", "content": _MARK}]))
         except RequestError as error:
@@ -41,13 +54,24 @@ class ChatTemplate:
                 raise LoadError(f"the chat template ({origin}) leaves out the user's message. Have it read `messages`.")
         self.end_of_turn = self._find_end_of_turn()
 
-    def encode(self, conversation: Conversation, limit: int = 2**31) -> list[int]:
-        return self._leading_ids + self._tokenizer.encode_prompt(self.render(conversation), False, limit)
+    def encode(self, conversation: Conversation, limit: int = 2**31, keep: int | None = None) -> list[int]:
+        """`limit` and `keep` are those of `Tokenizer.encode_prompt`."""
+        ids = list(self._leading_ids)
+        for index, part in enumerate(_IDS.split(self.render(conversation))):
+            if keep is None and len(ids) > limit:
+                raise TooManyTokens(len(ids))
+            ids += map(int, part.split()) if index % 2 else self._tokenizer.encode_prompt(part, False, limit, keep)
+        return ids
 
     def render(self, conversation: Conversation) -> str:
         if reserved := self._reserved & conversation.variables.keys():
             raise RequestError(f"`chat_template_kwargs` can't set `{min(reserved)}`.", "chat_template_kwargs")
-        messages = conversation.messages
+        messages, variables = conversation.messages, conversation.variables
+        if conversation.input and self._reads_input:
+            variables = variables | {"input": conversation.input}
+        elif conversation.input:
+            *earlier, last = messages
+            messages = [*earlier, last | {"content": f"{last['content']}\n\n{conversation.input}"}]
         if self._system is not None and all(message["role"] != "system" for message in messages):
             messages = [{"role": "system", "content": self._system}, *messages]
         if self.folds_system:
@@ -61,7 +85,7 @@ class ChatTemplate:
                 messages,
                 add_generation_prompt=conversation.add_generation_prompt,
                 continue_final_message=conversation.continue_final_message,
-                **conversation.variables,
+                **variables,
             )
         except Exception as error:
             raise RequestError(
@@ -74,9 +98,9 @@ class ChatTemplate:
         )
         return text
 
-    def _probe(self, messages: list[Message]) -> str:
+    def _probe(self, messages: list[Message], **variables: str) -> str:
         try:
-            return self._apply(messages)
+            return self._apply(messages, **variables)
         except Exception:
             return ""
 
@@ -85,6 +109,7 @@ class ChatTemplate:
         turn = [_USER, _ASSISTANT | {"content": _MARK}]
         after = (self._probe(turn) or self._probe([_SYSTEM, *turn])).partition(_MARK)[2].lstrip()
         added = self._tokenizer.added
+        after = _IDS.sub(lambda ids: "".join(added.get(int(token), _MARK) for token in ids[1].split()), after)
         fitting = [token for token, text in added.items() if text and after.startswith(text)]
         return max(fitting, key=lambda token: len(added[token]), default=None)
 

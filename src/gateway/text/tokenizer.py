@@ -76,15 +76,29 @@ class Tokenizer:
         ids: list[int] = self.hf.encode(text, add_special_tokens=add_special_tokens)
         return ids
 
-    def encode_prompt(self, text: str, add_special_tokens: bool, limit: int) -> list[int]:
-        """As `encode`; but raises TooManyTokens, early, for a text far beyond `limit`. That would take gigabytes."""
-        if len(text) > _SLICE:
+    def encode_prompt(self, text: str, add_special_tokens: bool, limit: int, keep: int | None = None) -> list[int]:
+        """As `encode`; but raises TooManyTokens, early, for a text far beyond `limit`. That would take gigabytes.
+
+        For ids that go on to `truncate(ids, keep)`, such a text loses its middle instead.
+        """
+        if keep is not None and keep <= limit:
+            size = _SLICE
+            while 2 * size < len(text) and len(self.encode(text[-size:], False)) < keep + _CUT_TOKENS:
+                size *= 2
+            text = text[:_SLICE] + text[-size:] if 2 * size < len(text) else text
+        elif len(text) > _SLICE:
             least = 0
             for start in range(0, len(text), _SLICE):
                 least += len(self.encode(text[start : start + _SLICE], add_special_tokens=False)) - _CUT_TOKENS
                 if least > limit:
                     raise TooManyTokens(least)
         return self.encode(text, add_special_tokens)
+
+    def truncate(self, ids: list[int], keep: int) -> list[int]:
+        """Cuts from the left, as transformers does: the BOS stays, and counts."""
+        lead = len(self.leading_ids)
+        head = self.leading_ids if keep > lead and ids[:lead] == self.leading_ids else []
+        return ids if len(ids) <= keep else head + ids[len(head) - keep :]
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text. Empty for an id that only pads the model's vocabulary."""

@@ -75,6 +75,10 @@ class ChunkChoice(Struct):
     finish_reason: FinishReason | None = None
 
 
+def read_messages(messages: list[RequestMessage]) -> list[Message]:
+    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
 def _message(message: RequestMessage, param: str) -> Message:
     if message.role in ("tool", "function"):
         raise RequestError(f"The role `{message.role}` is not supported by this server, which has no `tools`.", param)
@@ -121,7 +125,7 @@ class ChatExchange(openai.Exchange):
         if request.continue_final_message and request.add_generation_prompt:
             raise RequestError("`continue_final_message` excludes `add_generation_prompt`.", "continue_final_message")
         conversation = Conversation(
-            [_message(message, f"messages[{index}]") for index, message in enumerate(request.messages)],
+            read_messages(request.messages),
             add_generation_prompt=request.add_generation_prompt is not False and not request.continue_final_message,
             continue_final_message=request.continue_final_message,
             variables=request.chat_template_kwargs,

@@ -4,13 +4,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from gateway.core.calls import Delta, Prompt, ScoredToken
+from gateway.core.calls import Delta, Echo, Options, Prompt, ScoredToken
 from gateway.core.errors import RequestError, Unsupported
 from gateway.core.generation import FinishReason
 from gateway.wire import openai
 from gateway.wire.decoding import convert, read_object
 
-_DEFAULT_MAX_TOKENS = 16
+_DEFAULTS = Options(max_tokens=16)
 
 
 class CompletionRequest(openai.Request, kw_only=True):
@@ -69,19 +69,21 @@ class CompletionExchange(openai.Exchange):
         elif request.top_logprobs:
             raise Unsupported("top_logprobs", "On this route, `logprobs` is the number of alternatives.")
         prompts = _prompts(request.prompt)
-        call = request.call(prompts, logprobs=logprobs, echo=request.echo, default_max_tokens=_DEFAULT_MAX_TOKENS)
+        scores = request.echo and logprobs is not None
+        call = request.call(prompts, logprobs=logprobs, echo=request.echo, score_prompt=scores, defaults=_DEFAULTS)
         super().__init__(request, call)
 
     def _choice(self, whole: Delta) -> Struct:
-        logprobs = None
+        echo = whole.echo or Echo("", [])
+        scored, logprobs = echo.scored + whole.scored, None
         if self.call.logprobs is not None:
             logprobs = Logprobs(
-                tokens=[openai.token_text(entry.token) for entry in whole.scored],
-                token_logprobs=[openai.clamped(entry.token.logprob) for entry in whole.scored],
-                top_logprobs=[_top(entry) for entry in whole.scored],
-                text_offset=[entry.offset for entry in whole.scored],
+                tokens=[openai.token_text(entry.token) for entry in scored],
+                token_logprobs=[openai.clamped(entry.token.logprob) for entry in scored],
+                top_logprobs=[_top(entry) for entry in scored],
+                text_offset=[entry.offset for entry in scored],
             )
-        return Choice(whole.choice, whole.text, logprobs, whole.finish)
+        return Choice(whole.choice, echo.text + whole.text, logprobs, whole.finish)
 
     def _openers(self) -> list[Struct]:
         choices = len(self.call.prompts) * self.call.n

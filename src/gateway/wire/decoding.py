@@ -11,7 +11,6 @@ T = TypeVar("T")
 
 
 def read_object(body: bytes) -> dict[str, Any]:
-    """A null or an empty list counts as absent, and a whole number as an integer."""
     try:
         fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -19,6 +18,11 @@ def read_object(body: bytes) -> dict[str, Any]:
         raise RequestError(f"The request's body is not valid JSON: {error}.{halved}") from None
     if not isinstance(fields, dict):
         raise RequestError("The request's body must be a JSON object.")
+    return tidied(fields)
+
+
+def tidied(fields: dict[str, Any]) -> dict[str, Any]:
+    """A null or an empty list counts as absent, and a whole number as an integer."""
     return {name: _whole(value) for name, value in fields.items() if value is not None and value != []}
 
 

@@ -10,44 +10,23 @@ from msgspec import Meta, Struct
 
 from gateway.core.calls import Call, Count, Delta, Options, Prompt, Token, Usage
 from gateway.core.errors import RequestError, Unsupported
+from gateway.wire.exchange import event
+from gateway.wire.unsupported import FOREIGN, refuse
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 
-# Options of OpenAI and of other servers that would change the answer, with the values that don't. Absent, null and
-# empty never do. Any other unknown field is ignored.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("tools", "functions", "audio", "moderation", "suffix", "documents", "chat_template"), ()),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "reasoning_effort": (),
-    "verbosity": ("medium",),
-    **dict.fromkeys(("structured_outputs", "grammar", "json_schema", "regex", "ebnf", "logits_processors"), ()),
-    **dict.fromkeys(("bad_words", "allowed_token_ids", "banned_strings", "prompt_embeds", "lora", "lora_path"), ()),
-    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "add_special_tokens", "do_sample"), ()),
-    **dict.fromkeys(("max_new_tokens", "min_new_tokens", "num_predict", "n_predict", "stop_sequences"), ()),
-    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "no_stop_trim"), (False,)),
-    **dict.fromkeys(("num_beams", "length_penalty", "typical_p", "tfs_z", "repeat_penalty"), (1,)),
-    **dict.fromkeys(("no_repeat_ngram_size", "mirostat", "mirostat_mode", "top_a", "dry_multiplier"), (0,)),
-    **dict.fromkeys(("xtc_probability", "dynatemp_range", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), (0,)),
-    **dict.fromkeys(("enable_thinking", "stop_regex"), ()),
-    "top_n_sigma": (0, -1),
-}
 _OUR_NAMES = {
     **dict.fromkeys(("max_new_tokens", "num_predict", "n_predict"), "max_tokens"),
     "min_new_tokens": "min_tokens",
     "repeat_penalty": "repetition_penalty",
     "stop_sequences": "stop",
-    "do_sample": "temperature",
     "enable_thinking": "chat_template_kwargs",
 }
+_ADVICE = {theirs: f"Use `{ours}`." for theirs, ours in _OUR_NAMES.items()}
 
 
 def refuse_unsupported(fields: dict[str, Any]) -> None:
-    for name, value in fields.items():
-        known = name in _UNSUPPORTED or name.startswith("guided_")
-        if known and value not in ({}, "", *_UNSUPPORTED.get(name, ())):
-            raise Unsupported(name, f"Use `{_OUR_NAMES[name]}`.") if name in _OUR_NAMES else Unsupported(name)
+    refuse(fields, FOREIGN, _ADVICE)
     if "web_search_options" in fields:  # even empty, it asks for a search
         raise Unsupported("web_search_options")
     if fields.get("best_of", 1) not in (1, fields.get("n")):
@@ -160,10 +139,6 @@ def clamped(logprob: float | None) -> float | None:
     return None if logprob is None else max(logprob, -9999.0)
 
 
-def _event(body: Struct) -> bytes:
-    return b"data: " + msgspec.json.encode(body) + b"\n\n"
-
-
 class Exchange(ABC):
     """One request, and the shape of its reply."""
 
@@ -173,7 +148,7 @@ class Exchange(ABC):
 
     def __init__(self, request: Request, call: Call) -> None:
         self.call, self.streams = call, request.stream
-        self.model = call.model or ""  # the caller fills it in where the request names none
+        self.model = ""  # the caller fills it in, for the URL or the server may choose it
         self._include_usage = bool(request.stream_options.include_usage)
         self._id, self._created = self.ID_PREFIX + secrets.token_hex(12), int(time.time())
 
@@ -191,10 +166,10 @@ class Exchange(ABC):
         return (self._chunk([], UsageBody.of(usage)) if self._include_usage else b"") + b"data: [DONE]\n\n"
 
     def failure(self, error: RequestError) -> bytes:
-        return _event(error_body(error.status, str(error), error.param, error.code)) + b"data: [DONE]\n\n"
+        return event(error_body(error.status, str(error), error.param, error.code)) + b"data: [DONE]\n\n"
 
     def _chunk(self, choices: list[Struct], usage: UsageBody | None = None) -> bytes:
-        return _event(Reply(self._id, self.CHUNK_OBJECT, self._created, self.model, choices, usage or msgspec.UNSET))
+        return event(Reply(self._id, self.CHUNK_OBJECT, self._created, self.model, choices, usage or msgspec.UNSET))
 
     @abstractmethod
     def _choice(self, whole: Delta) -> Struct: ...

@@ -1,0 +1,41 @@
+"""An exchange's call to its reply, whole or streamed, in any dialect."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import msgspec
+from litestar.response.base import ASGIResponse
+
+from gateway.api.errors import as_request_error
+from gateway.api.model_urls import AnyRequest
+from gateway.api.streaming import EventStream, unless_disconnected
+from gateway.service.admission import admit
+from gateway.service.generation import Generation
+from gateway.service.model import ServedModel
+from gateway.wire.exchange import Exchange
+
+
+async def answer(request: AnyRequest, model: ServedModel, exchange: Exchange) -> ASGIResponse:
+    generation = await admit(model, exchange.call)
+    if exchange.streams:
+        return EventStream(_events(exchange, generation))
+    choices = await unless_disconnected(request.receive, generation.collect())
+    if choices is None:
+        return ASGIResponse(status_code=499)
+    return ASGIResponse(
+        body=msgspec.json.encode(exchange.whole(choices, generation.usage)), media_type="application/json"
+    )
+
+
+async def _events(exchange: Exchange, generation: Generation) -> AsyncGenerator[bytes]:
+    if opening := exchange.opening():
+        yield opening
+    try:
+        async with aclosing(generation.deltas()) as stream:
+            async for deltas in stream:
+                if pieces := exchange.pieces(deltas):
+                    yield pieces
+    except Exception as error:
+        yield exchange.failure(as_request_error(error))
+    else:
+        yield exchange.closing(generation.usage)

@@ -1,0 +1,33 @@
+"""The route of a Hugging Face endpoint."""
+
+from litestar import Router, post
+from litestar.response.base import ASGIResponse
+
+from gateway.api.answering import answer
+from gateway.api.model_urls import AnyRequest, find_model
+from gateway.core.errors import RequestError
+from gateway.service.registry import Registry
+from gateway.wire.decoding import read_object
+from gateway.wire.huggingface import HandlerExchange
+
+
+@post("/", status_code=200)
+async def generate(request: AnyRequest, registry: Registry) -> ASGIResponse:
+    fields = read_object(await request.body())
+    # These formats have no `model`, so a handler's callers may have put anything there.
+    named = fields.get("model")
+    try:
+        _, model = find_model(
+            request, registry, named if isinstance(named, str) and named in registry.by_name else None
+        )
+    except RequestError as error:
+        if error.status != 400:
+            raise
+        raise RequestError(
+            "No model answers at the root. Post to /models/NAME, or set default = true in one manifest. "
+            f"Available models: {', '.join(registry.by_name)}."
+        ) from None
+    return await answer(request, model, HandlerExchange(fields, model.plan.manifest))
+
+
+router = Router("/", route_handlers=[generate])

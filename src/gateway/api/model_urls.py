@@ -1,0 +1,69 @@
+"""Each model's own URL: /models/{name}/ROUTE is /ROUTE, with the model already chosen."""
+
+import re
+from collections.abc import Container, Iterable
+from itertools import islice
+from typing import Any, NamedTuple
+
+from litestar import Request, Router
+from litestar.types import ASGIApp, Receive, Scope, Send
+
+from gateway.core.errors import StillLoading
+from gateway.service.model import ServedModel
+from gateway.service.registry import Registry
+
+AnyRequest = Request[Any, Any, Any]
+
+_PREFIX = "/models/"
+_PLACEHOLDERS = ("dummy", "tgi")  # what Hugging Face's clients send when they have only a URL
+_MOST_READINGS = 16
+
+
+class ModelUrl(NamedTuple):
+    name: str
+    path: str  # as the client sent it
+
+
+def with_model_urls(app: ASGIApp, routers: Iterable[Router], registry: Registry) -> ASGIApp:
+    heads = {re.escape(route.path.split("/")[1]) for router in routers for route in router.routes} - {""}
+    route_start = re.compile(rf"/(?:{'|'.join(heads)})(?=/|$)")
+
+    async def rewrite(scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        if path.startswith(_PREFIX) and (rest := path.removeprefix(_PREFIX).rstrip("/")):
+            name, scope["path"] = _split(rest, route_start, _names(registry))
+            scope["state"]["model_url"] = ModelUrl(name, path)
+        await app(scope, receive, send)
+
+    return rewrite
+
+
+def model_url(request: AnyRequest) -> ModelUrl | None:
+    url: ModelUrl | None = request.scope["state"].get("model_url")
+    return url
+
+
+def find_model(request: AnyRequest, registry: Registry, name: str | None) -> tuple[str, ServedModel]:
+    """The URL's model, else the one of that `name`, else the default; and the name that it goes by."""
+    if url := model_url(request):
+        name = url.name
+    elif name in _PLACEHOLDERS and name not in registry.by_name:
+        name = None
+    model = registry.find(name)
+    return name or model.plan.name, model
+
+
+def _names(registry: Registry) -> Container[str]:
+    try:
+        return registry.by_name
+    except StillLoading:  # the route will say so, after its guard
+        return ()
+
+
+def _split(rest: str, route_start: re.Pattern[str], served: Container[str]) -> tuple[str, str]:
+    """A name and a route. A name may have slashes, and even /v1/, so the longest that is served wins."""
+    cuts = [*(match.start() for match in islice(route_start.finditer(rest, 1), _MOST_READINGS)), len(rest)]
+    # An absolute path's first slash is easily left out, and proxies merge it with the one before.
+    readings = ((name, cut) for cut in reversed(cuts) for name in (rest[:cut], "/" + rest[:cut]) if name in served)
+    name, cut = next(readings, (rest[: cuts[0]], cuts[0]))
+    return name, rest[cut:] or "/"

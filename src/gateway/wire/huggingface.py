@@ -1,0 +1,159 @@
+"""The replies of a Hugging Face handler, and of Text Generation Inference."""
+
+import codecs
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from gateway.config.manifest import Manifest
+from gateway.core.calls import Conversation, Delta, ScoredToken, Token, Usage
+from gateway.core.errors import RequestError
+from gateway.wire.exchange import event
+from gateway.wire.final_number import final_number
+from gateway.wire.huggingface_request import read_request
+from gateway.wire.openai import clamped
+
+Body = dict[str, Any]
+
+_ERROR_TYPES = {401: "unauthorized", 404: "not_found", 500: "generation", 503: "overloaded"}
+
+
+class ErrorBody(Struct):
+    error: str
+    error_type: str
+
+
+def error_body(status: int, message: str) -> ErrorBody:
+    return ErrorBody(message, _ERROR_TYPES.get(status, "validation"))
+
+
+class TokenBody(Struct):
+    id: int
+    text: str
+    logprob: float | None
+    special: bool
+
+
+def _token(token: Token, text: str | None = None) -> TokenBody:
+    text = token.data.decode(errors="replace") if text is None else text
+    return TokenBody(token.id, text, clamped(token.logprob), token.special)
+
+
+def _tokens(scored: list[ScoredToken]) -> list[TokenBody]:
+    """A character that takes several tokens is the text of the last."""
+    utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+    return [_token(entry.token, utf8.decode(entry.token.data)) for entry in scored]
+
+
+class _Stripper:
+    """`str.strip`, a piece at a time: whitespace waits until text follows it."""
+
+    def __init__(self) -> None:
+        self._begun, self._held = False, ""
+
+    def push(self, text: str) -> str:
+        text = text if self._begun else text.lstrip()
+        if not (kept := text.rstrip()):
+            self._held += text
+            return ""
+        released, self._begun, self._held = self._held + kept, True, text[len(kept) :]
+        return released
+
+
+class HandlerExchange:
+    def __init__(self, fields: Body, manifest: Manifest) -> None:
+        self._request, self._endpoint = read_request(fields), manifest.endpoint
+        self.streams = self._request.stream
+        self._token_events = self.streams and self._endpoint.reply != "generated_text"
+        self.call = self._request.call(manifest, scored=self._token_events or self._request.details)
+        self._stripper = _Stripper()
+        self._streamed: list[Delta] = []
+
+    def whole(self, choices: list[Delta], usage: Usage) -> Body | list[Body]:
+        bodies = [self._shaped(choice) | self._details(choice) for choice in choices]
+        alone = self._endpoint.reply in ("generated_text", "response") and not isinstance(self._request.inputs, list)
+        return bodies[0] if alone else bodies
+
+    def opening(self) -> bytes:
+        return b""
+
+    def pieces(self, deltas: list[Delta]) -> bytes:
+        """The last piece waits for `closing`, which knows the prompt's length."""
+        bodies = []
+        for delta in deltas:
+            self._streamed.append(delta)
+            if not delta.finish:
+                bodies.append(self._piece(delta))
+        return b"".join(event(body) for body in bodies if body != {"generated_text": ""})
+
+    def closing(self, usage: Usage) -> bytes:
+        whole, body = Delta.joined(self._streamed), self._piece(self._streamed[-1])
+        if self._token_events:
+            body["generated_text"] = self._text(whole)
+        if self._request.details:
+            body["details"] = self._summary(whole) | {"input_length": usage.prompt_tokens}
+        return event(body)
+
+    def failure(self, error: RequestError) -> bytes:
+        return event(error_body(error.status, str(error)))
+
+    def _piece(self, delta: Delta) -> Body:
+        text = delta.text if self._token_events else self._prefix(delta) + delta.text
+        text = self._stripper.push(text) if self._endpoint.strip else text
+        if not self._token_events:
+            return {"generated_text": text}
+        [entry] = delta.scored
+        token = _token(entry.token, text)
+        token.special &= not text  # clients skip a special token, and this one brings text that was held back
+        top = {"top_tokens": [_token(other) for other in entry.top]} if entry.top else {}
+        return {"index": len(self._streamed), "token": token, **top, "generated_text": None, "details": None}
+
+    def _prefix(self, delta: Delta) -> str:
+        if not delta.echo or not self._request.return_full_text:
+            return ""
+        return self._request.texts[delta.choice] if self._request.inputs else delta.echo.text
+
+    def _text(self, whole: Delta) -> str:
+        text = self._prefix(whole) + whole.text
+        return text.strip() if self._endpoint.strip else text
+
+    def _shaped(self, whole: Delta) -> Body:
+        text = self._text(whole)
+        match self._endpoint.reply:
+            case "generated_text_list" | "generated_text":
+                return {"generated_text": text}
+            case "response":
+                return {"response": text}
+            case "messages":
+                return {"role": "assistant", "content": text}
+            case "answer":
+                number = final_number(whole.text)
+                return {
+                    "question": self._question(whole.choice),
+                    "full_response": text,
+                    "answer": number and Raw(number),
+                    "formatted_answer": f"#### {number}" if number else "No answer found",
+                }
+
+    def _question(self, index: int) -> object:
+        prompt = self.call.prompts[index]
+        if not isinstance(prompt, Conversation):
+            return prompt
+        return next((message["content"] for message in reversed(prompt.messages) if message["role"] == "user"), "")
+
+    def _summary(self, whole: Delta) -> Body:
+        stopped = "eos_token" if whole.scored[-1].ends_turn else "stop_sequence"
+        reason = stopped if whole.finish == "stop" else "length"
+        return {"finish_reason": reason, "generated_tokens": len(whole.scored), "seed": self._request.seed}
+
+    def _details(self, whole: Delta) -> Body:
+        if not self._request.details:
+            return {}
+        prefill = _tokens(whole.echo.scored if whole.echo else [])
+        details = self._summary(whole) | {
+            "prefill": [{"id": token.id, "text": token.text, "logprob": token.logprob} for token in prefill],
+            "tokens": _tokens(whole.scored),
+        }
+        if self._request.top_n_tokens:
+            details["top_tokens"] = [[_token(other) for other in entry.top] for entry in whole.scored]
+        return {"details": details}

@@ -1,0 +1,135 @@
+"""The bodies that callers send to a Hugging Face handler, and to Text Generation Inference."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from gateway.config.generation import NOT_APPLIED
+from gateway.config.manifest import Manifest, Text
+from gateway.core.calls import Call, Conversation, Count, Options, Prompt, Stops
+from gateway.core.errors import RequestError
+from gateway.wire.chat import RequestMessage, read_messages
+from gateway.wire.decoding import convert, tidied
+from gateway.wire.openai import Alternatives
+from gateway.wire.unsupported import FOREIGN, refuse
+
+Positive = Annotated[int, Meta(ge=1)]
+
+_FORMS = ("inputs", "instruction", "messages")
+_TABLES = ("parameters", "generation_params")
+_DEFAULTS = Options(max_tokens=100, do_sample=False)  # what InferenceClient's callers expect
+
+
+class Request(Options, kw_only=True):
+    """All the bodies in one, with their parameters brought to the top."""
+
+    inputs: Text | Annotated[list[Text], Meta(max_length=4096)] | None = None
+    instruction: Text | None = None
+    input: str = ""
+    messages: list[RequestMessage] = []
+
+    max_new_tokens: Positive | None = None
+    max_tokens: Positive | None = None
+    min_new_tokens: Count | None = None
+    temperature: Annotated[float, Meta(ge=0, le=1e3)] | None = None  # the limit of 2 is OpenAI's
+    stop_sequences: Stops = []
+    stop_strings: Stops = []
+    eos_token_id: int | list[int] = []
+    truncate: Positive | None = None
+    return_full_text: bool = False
+    details: bool = False
+    decoder_input_details: bool = False
+    top_n_tokens: Alternatives = 0
+    stream: bool = False
+
+    @property
+    def texts(self) -> list[str]:
+        """`inputs`, as a list."""
+        return _listed(self.inputs)
+
+    def call(self, manifest: Manifest, scored: bool) -> Call:
+        given = self.given()
+        if self.max_new_tokens is not None:
+            given["max_tokens"] = self.max_new_tokens
+        if self.min_new_tokens is not None:
+            given["min_tokens"] = self.min_new_tokens
+        if stops := [*_listed(self.stop), *_listed(self.stop_sequences), *_listed(self.stop_strings)]:
+            given["stop"] = stops
+        # Here, unlike on OpenAI's routes, a caller can say do_sample; so a temperature alone doesn't overrule this.
+        if self.do_sample is None and manifest.defaults.do_sample is False:
+            given["do_sample"] = False
+        form = next(name for name in _FORMS if getattr(self, name))
+        return Call(
+            model=None,
+            prompts=self._prompts(manifest),
+            options=Options(**given),
+            defaults=_DEFAULTS,
+            truncate=self.truncate,
+            stop_ids=_listed(self.eos_token_id),
+            logprobs=self.top_n_tokens if scored else None,
+            echo=self.return_full_text or self.decoder_input_details,
+            score_prompt=self.decoder_input_details,
+            spellings={"prompt": form, "messages": form, "stop_token_ids": "eos_token_id"},
+        )
+
+    def _prompts(self, manifest: Manifest) -> list[Prompt]:
+        if self.messages:
+            return [Conversation(read_messages(self.messages))]
+        if self.instruction:
+            return [Conversation([{"role": "user", "content": self.instruction}], input=self.input)]
+        raw = manifest.endpoint.prompt == "raw"
+        return [text if raw else Conversation([{"role": "user", "content": text}]) for text in self.texts]
+
+
+_OTHERS: dict[str, tuple[Any, ...]] = {
+    **{name: (neutral,) for name, neutral in NOT_APPLIED.items()},
+    **dict.fromkeys(("adapter_id", "max_length", "max_time", "constraints", "prefix", "handle_long_generation"), ()),
+    **dict.fromkeys(("generate_kwargs", "generate_parameters", "generation_config", "chat_template_kwargs"), ()),
+    **dict.fromkeys(("logit_bias", "stop_token_ids", "max_completion_tokens"), ()),
+    **dict.fromkeys(("best_of", "n", "num_return_sequences", "num_beam_groups"), (1,)),
+    **dict.fromkeys(("watermark", "token_healing", "truncation", "return_tensors", "ignore_eos"), (False,)),
+    **dict.fromkeys(("clean_up_tokenization_spaces", "continue_final_message"), (False,)),
+    **dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), (True,)),
+}
+_LACKING = {
+    name: neutral
+    for name, neutral in (FOREIGN | _OTHERS).items()
+    if name not in (*Request.__struct_fields__, "length_penalty")  # in transformers, that only ranks beams
+}
+_ADVICE = {
+    "adapter_id": "Each adapter has a URL of its own: post to /models/NAME.",
+    "truncation": "Use `truncate`.",
+    "stop_token_ids": "Use `eos_token_id`.",
+    "min_length": "Use `min_new_tokens`.",
+    **dict.fromkeys(("max_length", "max_completion_tokens"), "Use `max_new_tokens`."),
+    **dict.fromkeys(("generate_kwargs", "generate_parameters", "generation_config"), "Put its keys in `parameters`."),
+}
+
+
+def read_request(body: dict[str, Any]) -> Request:
+    fields = dict(body)
+    for name in _TABLES:
+        if not isinstance(table := body.get(name, {}), dict):
+            raise RequestError(f"`{name}` must be an object.", name)
+        fields |= tidied(table)
+    if body.get("stream") is True:  # clients that set it at the top may leave a stale false below
+        fields["stream"] = True
+    forms = [f"`{name}`" for name in _FORMS if name in fields]
+    if not forms:
+        raise RequestError("One of `inputs`, `instruction` and `messages` is required, and must not be empty.")
+    if len(forms) > 1:
+        raise RequestError(f"The body has {' and '.join(forms)}. Send only one of them.")
+    refuse(fields, _LACKING, _ADVICE)
+    request = convert(fields, Request)
+    if request.input and not request.instruction:
+        raise RequestError("`input` goes only with `instruction`. Make it a part of the prompt.", "input")
+    if request.stream and len(request.texts) > 1:
+        raise RequestError("`stream` takes one prompt. Send a request for each of `inputs`.", "stream")
+    if request.stream and request.decoder_input_details:
+        raise RequestError("`decoder_input_details` has no place in a stream. Turn off `stream`.", "stream")
+    request.details |= request.decoder_input_details
+    return request
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

@@ -1,0 +1,33 @@
+"""Options that we lack are refused by name, never ignored."""
+
+from typing import Any
+
+from gateway.core.errors import Unsupported
+
+# Options of OpenAI and of other servers that would change the answer, with the values that don't. Absent, null and
+# empty never do. Any other unknown field is ignored.
+FOREIGN: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("tools", "functions", "audio", "moderation", "suffix", "documents", "chat_template"), ()),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "reasoning_effort": (),
+    "verbosity": ("medium",),
+    **dict.fromkeys(("structured_outputs", "grammar", "json_schema", "regex", "ebnf", "logits_processors"), ()),
+    **dict.fromkeys(("bad_words", "allowed_token_ids", "banned_strings", "prompt_embeds", "lora", "lora_path"), ()),
+    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "add_special_tokens"), ()),
+    **dict.fromkeys(("max_new_tokens", "min_new_tokens", "num_predict", "n_predict", "stop_sequences"), ()),
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "no_stop_trim"), (False,)),
+    **dict.fromkeys(("num_beams", "length_penalty", "typical_p", "tfs_z", "repeat_penalty"), (1,)),
+    **dict.fromkeys(("mirostat", "mirostat_mode", "top_a", "dry_multiplier"), (0,)),
+    **dict.fromkeys(("xtc_probability", "dynatemp_range", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), (0,)),
+    **dict.fromkeys(("enable_thinking", "stop_regex"), ()),
+    "top_n_sigma": (0, -1),
+}
+
+
+def refuse(fields: dict[str, Any], lacking: dict[str, tuple[Any, ...]], advice: dict[str, str]) -> None:
+    for name, value in fields.items():
+        known = name in lacking or name.startswith("guided_")
+        if known and value not in ({}, "", *lacking.get(name, ())):
+            raise Unsupported(name, advice[name]) if name in advice else Unsupported(name)
