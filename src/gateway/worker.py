@@ -1,5 +1,6 @@
 """An engine's process: `python -m gateway.worker FD`, where FD is its end of a socket to the front process."""
 
+import functools
 import gc
 import logging
 import os
@@ -7,14 +8,14 @@ import queue
 import socket
 import sys
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from gateway.core import channel
 from gateway.core.errors import LoadError, one_line
-
-if TYPE_CHECKING:
-    from gateway.engine.engine import Engine
+from gateway.core.specs import AdapterInfo, AdapterSpec
+from gateway.engine.adapters import AdapterPool
+from gateway.engine.engine import Engine
+from gateway.engine.runner import LoadedAdapter
 
 log = logging.getLogger("gateway.worker")
 
@@ -24,13 +25,14 @@ class Link(logging.Handler):
 
     def __init__(self, connection: socket.socket) -> None:
         super().__init__()
-        self.inbox: queue.SimpleQueue[channel.Command] = queue.SimpleQueue()
-        self._connection = connection
+        self.inbox: queue.SimpleQueue[channel.Command | None] = queue.SimpleQueue()
+        self._connection, self._sending = connection, threading.Lock()
         threading.Thread(target=self._receive, daemon=True).start()
 
     def send(self, report: channel.Report) -> None:
         try:
-            self._connection.sendall(channel.frame(report))
+            with self._sending:
+                self._connection.sendall(channel.frame(report))
         except OSError:
             os._exit(0)
 
@@ -47,51 +49,76 @@ class Link(logging.Handler):
             os._exit(0)
 
 
-def start(link: Link) -> tuple["Engine", Callable[[], None]]:
-    """The engine, and a check that raises once a fault has left its GPU unusable."""
-    # Imported here, for these take seconds, and the link is to be watched meanwhile.
-    import torch
-    import transformers
+class Worker:
+    """Steps in the main thread. Adapters are read in another, which wakes it through the inbox."""
 
-    from gateway.backends.load import load
-    from gateway.engine.engine import Engine
-    from gateway.runtime import machine, rehearsal, transfer
+    def __init__(self, link: Link, order: channel.Load) -> None:
+        import torch
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    order = link.inbox.get()
-    assert isinstance(order, channel.Load)
-    torch.set_num_threads(order.hardware.threads or machine.usable_cores())
-    runner, info = load(order.base, order.adapters, order.hardware, lambda *state: link.send(channel.Progress(*state)))
-    device = torch.device(info.device)
-    step_bytes = rehearsal.step_bytes(runner, device, info.context_length)
-    machine.return_freed_memory()
-    link.send(channel.Loaded(info, machine.free_memory(device), step_bytes))
+        from gateway.backends.load import load
+        from gateway.runtime import machine, rehearsal, transfer
 
-    grant = link.inbox.get()
-    assert isinstance(grant, channel.Allocate)
-    limits = runner.allocate(grant.cache_bytes)
-    graphs = order.hardware.graphs and runner.capture()
-    transfer.wait(device)
-    gc.freeze()  # or a full collection would walk all of torch and transformers in mid-stream
-    link.send(channel.Ready(limits.pages * limits.page_size, graphs))
-    return Engine(runner, limits), lambda: transfer.wait(device)
+        self._link, self._reader = link, ThreadPoolExecutor(1)
+        torch.set_num_threads(order.hardware.threads or machine.usable_cores())
+        runner, self._adapters, info = load(
+            order.base, order.hardware, lambda *done: link.send(channel.Progress(*done))
+        )
+        device = torch.device(info.device)
+        step_bytes = rehearsal.step_bytes(runner, device, info.context_length)
+        machine.return_freed_memory()
+        link.send(channel.Loaded(info, machine.free_memory(device), step_bytes))
+
+        while isinstance(grant := link.inbox.get(), channel.Inspect):
+            self._inspect(grant.adapters)
+        assert isinstance(grant, channel.Allocate)
+        limits = runner.allocate(grant.cache_bytes)
+        graphs = order.hardware.graphs and runner.capture()
+        self.check_device = functools.partial(transfer.wait, device)  # raises once a fault has left a GPU unusable
+        self.check_device()
+        pool = AdapterPool(runner, self._start_load, order.hardware.adapter_slots, grant.adapter_bytes)
+        self.engine = Engine(runner, limits, pool)
+        gc.freeze()  # or a full collection would walk all of torch and transformers in mid-stream
+        link.send(channel.Ready(limits.pages * limits.page_size, graphs))
+
+    def serve(self) -> None:
+        inbox, engine = self._link.inbox, self.engine
+        while True:
+            while not engine.busy or not inbox.empty():
+                match inbox.get():
+                    case channel.Submit(requests, adapter):
+                        for request in requests:
+                            engine.submit(request, adapter)
+                    case channel.Cancel(ids):
+                        for request_id in ids:
+                            engine.cancel(request_id)
+                    case channel.Inspect(adapters):
+                        self._reader.submit(self._inspect, adapters)
+            if events := engine.step():
+                self._link.send(channel.Step(events))
+            if any(event.error for event in events):
+                self.check_device()  # better to end than to look healthy and fail every request
+
+    def _start_load(self, spec: AdapterSpec) -> Future[LoadedAdapter]:
+        future = self._reader.submit(self._adapters.load, spec)
+        future.add_done_callback(lambda _: self._link.inbox.put(None))
+        return future
+
+    def _inspect(self, specs: list[AdapterSpec]) -> None:
+        results: list[AdapterInfo | str] = []
+        for spec in specs:
+            try:
+                results.append(self._adapters.inspect(spec))
+            except Exception as error:
+                results.append(_reason(error))
+        self._link.send(channel.Inspected(results))
 
 
-def serve(link: Link, engine: "Engine", check_device: Callable[[], None]) -> None:
-    while True:
-        while not engine.busy or not link.inbox.empty():
-            match link.inbox.get():
-                case channel.Submit(requests):
-                    for request in requests:
-                        engine.submit(request)
-                case channel.Cancel(ids):
-                    for request_id in ids:
-                        engine.cancel(request_id)
-        if events := engine.step():
-            link.send(channel.Step(events))
-        if any(event.error for event in events):
-            check_device()  # better to end than to look healthy and fail every request
+def _reason(error: Exception) -> str:
+    if isinstance(error, LoadError):
+        return str(error)
+    log.setLevel(logging.DEBUG)
+    log.debug("loading failed", exc_info=error)
+    return f"{type(error).__name__}: {one_line(error)} (--verbose shows where)"
 
 
 def main() -> None:
@@ -99,15 +126,22 @@ def main() -> None:
     logging.getLogger("gateway").addHandler(link)
     logging.getLogger("gateway").propagate = False
     try:
-        started = start(link)
-    except LoadError as error:
-        link.send(channel.Failed(str(error)))
+        # torch and all that needs it are imported only now: that takes seconds, and the link is watched meanwhile.
+        import transformers
+
+        from gateway.backends.oracle import score
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        if isinstance(order := link.inbox.get(), channel.Score):
+            link.send(score(order))
+            return
+        assert isinstance(order, channel.Load)
+        worker = Worker(link, order)
     except Exception as error:
-        log.setLevel(logging.DEBUG)
-        log.debug("loading failed", exc_info=True)
-        link.send(channel.Failed(f"{type(error).__name__}: {one_line(error)} (--verbose shows where)"))
+        link.send(channel.Failed(_reason(error)))
     else:
-        serve(link, *started)
+        worker.serve()
 
 
 if __name__ == "__main__":

@@ -1,159 +1,222 @@
-"""An adapter is served as PEFT would, or refused by name."""
+"""All of LoRA, against the very model that PEFT saved it from."""
 
-import peft
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import MixtralConfig, MixtralForCausalLM
 
+from gateway.backends.families import FAMILIES
 from gateway.core.errors import LoadError
+from gateway.core.specs import DECODER_TYPES
 from tests.support import oracle
-from tests.support.engine import LocalEngine
-from tests.support.models import edit_json
+from tests.support.adapters import E, H, assert_one_batch_matches, kinds_for, saved
+from tests.support.engine import LocalEngine, spec_of
+from tests.support.models import edit_json, lora, trained
+from tests.support.tokenizers import VOCABULARY
 
-PROMPT = oracle.tokens(35)  # with its continuation, short of the LongRoPE border
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
 BACKENDS = ["auto", "transformers"]
-KINDS = [
-    {"r": 1, "target_modules": ["q_proj", "v_proj"]},
-    {"r": 64, "lora_alpha": 8, "use_rslora": True},
-    {"r": 5, "target_modules": r".*\.(k|up)_proj"},
-    {"rank_pattern": {"q_proj": 3, "layers.1.mlp.down_proj": 20}, "alpha_pattern": {"v_proj": 64}},
-    {"target_modules": ["o_proj", "gate_proj"], "layers_to_transform": [1]},
-    {"exclude_modules": ["k_proj"], "init_lora_weights": "gaussian", "lora_dropout": 0.5},
-]
 
 
-def assert_one_batch_matches_peft(engine, base, adapters):
-    rows = [*adapters, None, *adapters]
-    results = engine.run(*(engine.request(PROMPT, adapter, score_prompt=True) for adapter in rows))
-    bare = oracle.load(base)
-    for adapter, result in zip(rows, results, strict=True):
-        ids = PROMPT + result.tokens
-        assert oracle.distance(result.logprobs, oracle.logprobs(oracle.load(base, adapter), ids)) <= oracle.EXACT
-        assert not adapter or oracle.distance(result.logprobs, oracle.logprobs(bare, ids)) > 20 * oracle.EXACT
+@pytest.fixture(scope="module", params=BACKENDS)
+def engine(zoo, request):
+    return LocalEngine(zoo.model("llama"), dtype="float32", backend=request.param)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_different_adapters_and_the_base_in_one_batch(zoo, backend):
-    base = zoo.model("llama")
-    adapters = [zoo.adapter(base, seed=seed, **kind) for seed, kind in enumerate(KINDS)]
-    assert_one_batch_matches_peft(LocalEngine(base, adapters, dtype="float32", backend=backend), base, adapters)
-
-
-def test_pickled_weights_and_the_all_linear_shorthand(zoo):
-    base = zoo.model("phi4")
-    adapter = zoo.adapter(base)
-    torch.save(load_file(adapter / "adapter_model.safetensors"), adapter / "adapter_model.bin")
-    (adapter / "adapter_model.safetensors").unlink()
-    edit_json(adapter / "adapter_config.json", target_modules="all-linear")
-    assert_one_batch_matches_peft(LocalEngine(base, [adapter], dtype="float32"), base, [adapter])
-
-
-def test_the_fallback_serves_what_the_error_says_it_does(zoo):
-    base = zoo.model("llama")
-    adapters = [zoo.adapter(base, use_dora=True), zoo.adapter(base, modules_to_save=["lm_head"]), zoo.adapter(base)]
-    for adapter, key in zip(adapters, ["use_dora", "modules_to_save"], strict=False):
-        with pytest.raises(LoadError, match=f'{key}.*backend = "transformers"'):
-            LocalEngine(base, [adapter])
-    assert_one_batch_matches_peft(LocalEngine(base, adapters, dtype="float32", backend="transformers"), base, adapters)
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
-    ("key", "value"),
+    ("name", "quantize", "options"),
     [
-        ("bias", "all"),
-        ("lora_bias", True),
-        ("init_lora_weights", "pissa"),
-        ("trainable_token_indices", [0]),
-        ("layer_replication", [[0, 2]]),
-        ("alora_invocation_tokens", [5]),
-        ("task_type", "SEQ_CLS"),
-        ("a_key_from_a_later_peft", 3),
-        ("lora_alpha", "16"),
-        ("use_rslora", "false"),
+        *((name, quantize, {}) for name in ("qwen2", "qwen3", "phi4") for quantize in (None, "nf4")),
+        ("llama-odd", None, {}),
+        ("qwen3", "nf4", {"kernels": "reference"}),
+        ("qwen2", None, {"backend": "transformers"}),
+        ("qwen3", "nf4", {"backend": "transformers"}),
     ],
 )
-def test_a_setting_that_we_lack_is_refused_by_name(zoo, backend, key, value):
+def test_every_kind_in_one_batch(zoo, tmp_path, name, quantize, options):
+    base = zoo.model(name)
+    engine = LocalEngine(base, dtype="float32", quantize=quantize, **options)
+    assert_one_batch_matches(engine, oracle.load(base, quantize=quantize), kinds_for(name), tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_kind_in_16_bits(zoo, tmp_path, dtype):
+    engine = LocalEngine(zoo.model("qwen3"), dtype=dtype)
+    assert_one_batch_matches(engine, oracle.load(zoo.model("qwen3")), kinds_for("qwen3"), tmp_path, oracle.HALF)
+
+
+def test_the_front_knows_the_decoders_families():
+    assert set(DECODER_TYPES) == set(FAMILIES)
+
+
+def test_an_added_token_belongs_to_its_adapter_alone(zoo, engine, tmp_path):
+    model = trained(zoo.model("llama"), lora(modules_to_save=[E, H]), vocabulary=VOCABULARY + 1)
+    model.get_output_embeddings().weight.data[VOCABULARY] *= 1000  # half the time, nothing else comes close
+    own, other = saved(model, tmp_path), zoo.adapter(zoo.model("llama"), vocabulary=VOCABULARY - 10)
+    rows = [own, None, other, own]
+    requests = [engine.request([5, 6], row, temperature=2, seed=seed, max_tokens=60) for seed, row in enumerate(rows)]
+    highest = [max(result.tokens) for result in engine.run(*requests)]
+    assert highest[0] == highest[3] == VOCABULARY
+    assert highest[1] < VOCABULARY
+    assert highest[2] < VOCABULARY - 10
+
+
+def test_a_slot_keeps_nothing_of_its_last_adapter(zoo):
+    base = zoo.model("qwen2")
+    engine, plain = LocalEngine(base), zoo.adapter(base, target_modules=["q_proj"])
+    expected = engine.generate([5, 6, 7], plain)
+    engine = LocalEngine(base, slots=1)
+    engine.generate([5, 6, 7], zoo.adapter(base, use_dora=True, bias="all", modules_to_save=["norm", E, H]))
+    assert engine.generate([5, 6, 7], plain) == expected
+
+
+def test_a_saved_copy_of_the_embeddings_takes_no_memory(zoo, tmp_path):
+    base = zoo.model("llama")
+    loader = LocalEngine(base, kernels="reference").loader
+    plain, resized = zoo.adapter(base), zoo.adapter(base, vocabulary=VOCABULARY + 2)
+    trained(base, lora()).save_pretrained(tmp_path, save_embedding_layers=True)
+    sizes = [loader.load(spec_of(folder)).nbytes for folder in (plain, tmp_path, resized)]
+    assert sizes[0] == sizes[1] < sizes[2] < sizes[0] + 8000
+
+
+def rewrite(adapter, change):
+    file = adapter / "adapter_model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(change(tensors) or tensors, file)
+
+
+def test_files_from_older_and_newer_releases(zoo, engine):
+    base, prompt = zoo.model("llama"), oracle.tokens(20)
+    adapter = zoo.adapter(base)
+    expected = engine.generate(prompt, adapter)
+    oldest = {
+        "peft_type": "LORA",
+        "r": 8,
+        "lora_alpha": 16,
+        "enable_lora": None,
+        "merge_weights": False,
+        "bias": "none",
+    }
+    newest = json.loads((adapter / "adapter_config.json").read_text()) | {"later": None, "use_later": False}
+    for config in (oldest | {"target_modules": "all-linear", "task_type": None}, newest | {"corda_config": {"a": 1}}):
+        other = zoo.copy(adapter)
+        (other / "adapter_config.json").write_text(json.dumps(config))
+        torch.save(load_file(other / "adapter_model.safetensors"), other / "adapter_model.bin")
+        (other / "adapter_model.safetensors").unlink()
+        assert engine.restart().generate(prompt, other) == expected
+
+
+def test_norm_once_named_every_norm(zoo):
+    base = zoo.model("llama")
+    adapter = zoo.adapter(base, modules_to_save=["norm", "input_layernorm", "post_attention_layernorm"])
+    engine, older = LocalEngine(base), zoo.copy(adapter)
+    edit_json(older / "adapter_config.json", modules_to_save=["norm"])
+    assert engine.generate([5, 6], older) == engine.generate([5, 6], adapter)
+
+
+class Payload:
+    def __reduce__(self):
+        return print, ("ran",)
+
+
+def test_a_pickle_is_never_run(zoo, engine, capsys):
+    adapter = zoo.adapter(zoo.model("llama"))
+    (adapter / "adapter_model.safetensors").unlink()
+    torch.save({"weight": Payload()}, adapter / "adapter_model.bin")
+    with pytest.raises(LoadError, match="not safe to open"):
+        engine.loader.inspect(spec_of(adapter))
+    assert not capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "fix"),
+    [
+        *(("init_lora_weights", kind, "path_initial_model") for kind in ("pissa_niter_4", "olora", "corda", "lora_ga")),
+        ("init_lora_weights", "loftq", "unload"),
+        ("init_lora_weights", "a later one", "Merge"),
+        ("task_type", "SEQ_CLS", "CAUSAL_LM"),
+        ("a_key_from_a_later_peft", 3, "Merge"),
+        ("megatron_config", {"a": 1}, "Merge"),
+        ("lora_alpha", "16", "Mend"),
+        ("use_rslora", "false", "Mend"),
+        ("r", 0, "Mend"),
+        ("peft_type", None, "Save"),
+        ("target_modules", None, "Save"),
+    ],
+)
+def test_a_setting_that_we_lack_is_refused_by_name(zoo, engine, key, value, fix):
     adapter = zoo.adapter(zoo.model("llama"))
     edit_json(adapter / "adapter_config.json", **{key: value})
-    with pytest.raises(LoadError, match=key):
-        LocalEngine(zoo.model("llama"), [adapter], backend=backend)
+    with pytest.raises(LoadError, match=f"{key}.*{fix}"):
+        engine.loader.inspect(spec_of(adapter))
 
 
-def test_another_method_is_refused_by_name(zoo, tmp_path):
-    peft.get_peft_model(oracle.load(zoo.model("llama")), peft.IA3Config()).save_pretrained(tmp_path)
-    with pytest.raises(LoadError, match="IA3"):
-        LocalEngine(zoo.model("llama"), [tmp_path])
-
-
-@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
-@pytest.mark.parametrize("module", ["embed_tokens", "lm_head"])
-def test_a_lora_on_the_embeddings_or_the_head(zoo, module):
+def test_a_converted_pissa_is_served_as_trained(zoo, engine, tmp_path):
     base = zoo.model("llama")
-    adapter = zoo.adapter(base, target_modules=["q_proj", module])
-    with pytest.raises(LoadError, match=module):
-        LocalEngine(base, [adapter])
-    assert_one_batch_matches_peft(
-        LocalEngine(base, [adapter], dtype="float32", backend="transformers"), base, [adapter]
-    )
+    start = trained(base, lora(init_lora_weights="pissa"), spread=0)
+    start.peft_config["default"].init_lora_weights = True
+    start.save_pretrained(tmp_path / "start")
+    model = trained(base, lora(init_lora_weights="pissa"), spread=0.3)
+    ids = oracle.tokens(20)
+    expected = oracle.logprobs(model, ids)
+    model.save_pretrained(tmp_path / "converted", path_initial_model_for_weight_conversion=str(tmp_path / "start"))
+    result = engine.generate(ids, tmp_path / "converted", score_prompt=True, max_tokens=0)
+    assert oracle.distance(result.logprobs, expected) <= oracle.EXACT
 
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
+RENAMED = Q.replace("lora_A", "lora_A.default")
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda tensors: tensors.pop(Q), Q),
+        (lambda tensors: {name: tensor for name, tensor in tensors.items() if name != Q}, Q),
+        (lambda tensors: tensors.update({RENAMED: tensors.pop(Q)}), f"{Q}.*{RENAMED}"),
         (lambda tensors: tensors.update({Q: torch.ones(8, 100)}), Q),
+        (lambda tensors: tensors.update({Q: torch.ones(8, 128, dtype=torch.int8)}), Q),
         (lambda tensors: tensors.update({Q.replace("layers.0", "layers.7"): torch.ones(8, 128)}), "layers.7"),
         (lambda tensors: tensors.update({"base_model.model.model.norm.weight": torch.ones(128)}), "model.norm"),
+        (lambda tensors: tensors.update({"base_model.model.lm_head.weight": torch.ones(400, 64)}), "lm_head"),
     ],
 )
-def test_every_tensor_is_used_or_named(zoo, backend, change, named):
-    file = zoo.adapter(zoo.model("llama")) / "adapter_model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    change(tensors)
-    save_file(tensors, file)
+def test_every_tensor_is_used_or_named(zoo, engine, change, named):
+    adapter = zoo.adapter(zoo.model("llama"))
+    engine.loader.inspect(spec_of(adapter))  # what is remembered of it must not pass the changed one
+    rewrite(adapter, change)
     with pytest.raises(LoadError, match=named):
-        LocalEngine(zoo.model("llama"), [file.parent], backend=backend)
+        engine.loader.inspect(spec_of(adapter))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ["llama", "llama3"])
-def test_an_untrained_copy_of_the_embeddings_is_no_change(zoo, tmp_path, name, backend):
-    base = zoo.model(name)
-    model = oracle.load(base, zoo.adapter(base))
-    model.save_pretrained(tmp_path, save_embedding_layers=True)
-    assert_one_batch_matches_peft(LocalEngine(base, [tmp_path], dtype="float32", backend=backend), base, [tmp_path])
-    model.get_input_embeddings().weight.data[5] += 1
-    model.save_pretrained(tmp_path, save_embedding_layers=True)
-    with pytest.raises(LoadError, match=r"embed_tokens|lm_head"):
-        LocalEngine(base, [tmp_path], backend=backend)
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ({"use_dora": True}, "lora_magnitude_vector"),
+        ({"lora_bias": True}, "lora_B.bias"),
+        ({"modules_to_save": [H]}, "lm_head.weight"),
+        ({"trainable_token_indices": [3]}, "trainable_tokens_delta"),
+    ],
+)
+def test_a_config_that_promises_more_than_the_file_has(zoo, engine, setting, named):
+    adapter = zoo.adapter(zoo.model("llama"))
+    edit_json(adapter / "adapter_config.json", **setting)
+    with pytest.raises(LoadError, match=named):
+        engine.loader.inspect(spec_of(adapter))
 
 
-def test_the_fallback_keeps_trained_embeddings_tied(zoo):
-    base = zoo.model("llama3")
-    adapter = zoo.adapter(base, modules_to_save=["embed_tokens"], ensure_weight_tying=True)
-    assert_one_batch_matches_peft(
-        LocalEngine(base, [adapter], dtype="float32", backend="transformers"), base, [adapter]
-    )
+def test_a_diverged_adapter_fails_its_own_request_only(zoo, engine):
+    good, bad = zoo.adapter(zoo.model("llama")), zoo.adapter(zoo.model("llama"))
+    rewrite(bad, lambda tensors: tensors.update({Q: tensors[Q] / 0}))
+    results = engine.run(*(engine.request([5], adapter) for adapter in (bad, good, None)))
+    assert f"{Q} holds NaN" in results[0].error
+    assert [len(result.tokens) for result in results] == [0, 12, 12]
 
 
-def test_the_fallback_reads_module_names_from_an_older_transformers(zoo, tmp_path):
-    """Mixtral's experts were separate modules, called w1, w2 and w3."""
-    torch.manual_seed(0)
-    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_local_experts": 2}
-    config = MixtralConfig(vocab_size=400, num_attention_heads=2, num_key_value_heads=2, initializer_range=0.2, **shape)
-    MixtralForCausalLM(config).save_pretrained(base := tmp_path / "base")
-    peft.LoraConfig(r=4, target_modules=["w1", "w2", "w3"], task_type="CAUSAL_LM").save_pretrained(tmp_path)
-    tensors = {}
-    for expert in range(2):
-        for name, (inputs, outputs) in {"w1": (32, 48), "w2": (48, 32), "w3": (32, 48)}.items():
-            module = f"base_model.model.model.layers.0.block_sparse_moe.experts.{expert}.{name}"
-            tensors[f"{module}.lora_A.weight"] = torch.randn(4, inputs) / 4
-            tensors[f"{module}.lora_B.weight"] = torch.randn(outputs, 4) / 4
-    save_file(tensors, tmp_path / "adapter_model.safetensors")
-    assert_one_batch_matches_peft(LocalEngine(base, [tmp_path], dtype="float32"), base, [tmp_path])
+def test_files_that_change_while_they_are_read(zoo, engine):
+    adapter = zoo.adapter(zoo.model("llama"))
+    spec = spec_of(adapter)
+    edit_json(adapter / "adapter_config.json", lora_alpha=100)
+    with pytest.raises(LoadError, match="changed while"):
+        engine.loader.load(spec)

@@ -89,6 +89,6 @@ def test_the_fallback_on_nf4_with_an_adapter(zoo, dtype, tolerance):
 
 @pytest.mark.parametrize("name", [*FALLBACK, "phi4"])
 def test_the_fallback_scores_a_long_prompt_in_slices(zoo, monkeypatch, name):
-    monkeypatch.setattr("gateway.backends.fallback_runner._LOGITS_AT_ONCE", 400 * 16)
+    monkeypatch.setattr("gateway.backends.fallback.runner._LOGITS_AT_ONCE", 400 * 16)
     ids, ours = LocalEngine(zoo.model(name), dtype="float32", backend="transformers").scored(PROMPT)
     assert oracle.distance(ours, oracle.logprobs(oracle.load(zoo.model(name)), ids)) <= EXACT

@@ -1,6 +1,8 @@
 """The server's life: from the first line it prints to the last process it leaves."""
 
+import asyncio
 import json
+import re
 import shlex
 import signal
 import socket
@@ -9,9 +11,16 @@ import httpx
 import openai
 import psutil
 import pytest
+from transformers import AutoTokenizer
 
+from gateway.cli.check import check
+from gateway.config.settings import Settings
+from gateway.core.channel import Scored
+from gateway.core.errors import LoadError
+from gateway.service.engine_process import EngineProcess
 from tests.support.models import edit_json
 from tests.support.server import Server, run, serving, started, wait_until
+from tests.support.tokenizers import add_tokens, save_byte_level
 
 ENDLESS = {"prompt": "a", "max_tokens": 10**6, "stream": True, "extra_body": {"ignore_eos": True}}
 
@@ -149,8 +158,36 @@ def test_check_says_how_each_model_would_be_served(zoo, tmp_path):
     assert "merged" in base
 
 
-def test_check_fails_with_the_reason(zoo):
-    assert "use_dora" in one_line(run("check", zoo.adapter(zoo.model("llama"), use_dora=True)))
+def test_check_fails_with_the_name_of_a_tensor(zoo):
+    adapter = zoo.adapter(zoo.model("llama"))
+    edit_json(adapter / "adapter_config.json", use_dora=True)
+    assert "down_proj.lora_magnitude_vector" in one_line(run("check", adapter))
+
+
+def test_check_verifies_against_peft(zoo):
+    base = zoo.model("llama3")
+    tokens = [f"<extra{index}>" for index in range(25)]
+    size = len(AutoTokenizer.from_pretrained(base)) + len(tokens)
+    adapter = zoo.adapter(
+        base, use_dora=True, modules_to_save=["norm"], trainable_token_indices=[size - 1], vocabulary=size
+    )
+    add_tokens(save_byte_level(adapter), tokens)
+    result = run("check", "--verify", adapter, "--dtype", "float32", "--quantize", "nf4", "--device", "cpu")
+    assert result.returncode == 0, result.stderr
+    for fact in ("DoRA, rank 8", "its own norm", "1 trained token", f"{size} tokens, where", "adds '<extra0>'", "ok: "):
+        assert fact in result.stdout
+    from_peft, from_base = map(float, re.findall(r"(\S+) from (?:those of|the bare)", result.stdout))
+    assert from_peft <= 0.002 < 0.1 < from_base
+
+
+def test_a_verification_can_fail(zoo, monkeypatch, capsys):
+    async def score(process, order):
+        return Scored([0.0] * len(order.ids), [], "float32")
+
+    monkeypatch.setattr(EngineProcess, "score", score)
+    with pytest.raises(LoadError, match="llama differ from transformers'"):
+        asyncio.run(check(Settings(models=[str(zoo.model("llama"))], device="cpu"), verify=True))
+    assert "FAILED" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,12 @@ from transformers import AutoConfig
 
 from gateway.backends import families
 from gateway.engine.scheduler import Scheduler
-from gateway.kernels.protocol import BLOCK_SIZE, HeadNorms, LoraPart, Quantized
+from gateway.kernels.protocol import BLOCK_SIZE, HeadNorms, LoraPart, Quantized, Update
+from gateway.runtime.adapter import Adapter
 from gateway.runtime.decoder import Decoder, Layer
 from gateway.runtime.rehearsal import rehearse
 from gateway.runtime.runner import DecoderRunner
+from gateway.runtime.table import Patch, Table
 from tests.support.real_shapes import REAL_SHAPES
 
 META = torch.device("meta")
@@ -71,12 +73,14 @@ class DeviceWatch(TorchDispatchMode):
 
 
 def meta_runner(model, kernels, four_bit, layers=None):
-    """With one adapter, whose digest is "tuned"."""
+    """With one adapter, which changes all that one can, and whose digest is "tuned"."""
     model_type, settings = REAL_SHAPES[model]
     config = AutoConfig.for_model(
         model_type, **copy.deepcopy(settings) | ({"num_hidden_layers": layers} if layers else {})
     )
     shape = families.architecture(config)
+
+    updates = []
 
     def empty(*size, dtype=kernels.dtype):
         return torch.empty(size, dtype=dtype, device=META)
@@ -90,20 +94,29 @@ def meta_runner(model, kernels, four_bit, layers=None):
             else empty(outputs, inputs)
         )
         product = kernels.linear(weight, empty(outputs) if projection.bias else None, slots=2)
-        product.set_lora(1, [LoraPart(torch.zeros(16, inputs), torch.zeros(outputs, 16), 1.0)])
+        update = Update([LoraPart(torch.zeros(16, inputs), torch.zeros(outputs, 16), 1.0)], torch.zeros(outputs, 2))
+        updates.append((product, kernels.pack(update, outputs)))
         return product
 
     def layer(index):
         products = {name: linear(parts) for name, parts in families.projections(config, shape, index).items()}
-        small = empty(shape.heads.dim, dtype=torch.float32)
+        small = empty(2, shape.heads.dim, dtype=torch.float32)
         head_norms = HeadNorms(small, small, shape.eps) if families.FAMILIES[model_type].head_norms else None
         return Layer(attention_norm=norm, mlp_norm=norm, head_norms=head_norms, **products)
 
-    norm = empty(shape.hidden_size, dtype=torch.float32)
+    norm = empty(2, shape.hidden_size, dtype=torch.float32)
     embedding, head = (kernels.linear(empty(shape.vocab_size, shape.hidden_size)) for _ in range(2))
     built = [layer(index) for index in range(config.num_hidden_layers)]
     decoder = Decoder(kernels=kernels, shape=shape, embedding=embedding, layers=built, norm=norm, head=head)
-    return DecoderRunner(decoder, {"tuned": 1})
+    size, hidden = shape.vocab_size + 2, shape.hidden_size
+    patch = Patch(empty(2, dtype=torch.int64), empty(2, hidden), empty(size, dtype=torch.int32))
+    lora, runner = (empty(16, hidden), empty(size, 16)), DecoderRunner(decoder)
+    tables = (
+        Table(size, embedding, patch, lora, empty(hidden)),
+        Table(size, head, patch, lora, empty(size), empty(size)),
+    )
+    runner.install("tuned", Adapter(0, updates, [(norm, empty(hidden, dtype=torch.float32))], *tables))
+    return runner
 
 
 def heaviest_steps(runner, cache_bytes):

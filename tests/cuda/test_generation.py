@@ -5,6 +5,7 @@ import torch
 
 from gateway.kernels.cpu.kernels import CpuKernels
 from tests.support import oracle
+from tests.support.adapters import assert_one_batch_matches, kinds_for
 from tests.support.engine import LocalEngine
 from tests.support.oracle import EXACT, HALF
 
@@ -58,7 +59,7 @@ def test_a_padded_replay_has_the_same_bits_as_an_eager_step(recorded, monkeypatc
     eager, capture, sizes = results(engine, adapter), CpuKernels.capture, []
 
     def counting(kernels, step):
-        replay, rows = capture(kernels, step), len(step.args[0].tokens)
+        replay, rows = capture(kernels, step), len(step.args[0].positions)
         return lambda: (sizes.append(rows), replay())
 
     monkeypatch.setattr(CpuKernels, "capture", counting)
@@ -74,3 +75,13 @@ def test_if_capture_fails_the_model_runs_without_graphs(recorded, monkeypatch, c
     assert not engine.runner.capture()
     assert "running without CUDA graphs" in caplog.text
     assert results(engine, adapter) == eager
+
+
+def test_adapters_that_change_norms_biases_and_tables_through_triton(zoo, tmp_path):
+    """The graphs are captured before any of them is loaded."""
+    base, kinds = zoo.model("qwen3-bias"), kinds_for("qwen3-bias")
+    engine = LocalEngine(base, (), "triton", DEVICE, dtype="float32", quantize="nf4")
+    assert engine.runner.capture()
+    few = ["biases under DoRA", "norms", "own tables", "DoRA on both tables, resized"]
+    chosen = kinds if torch.cuda.is_available() else {name: kinds[name] for name in few}
+    assert_one_batch_matches(engine, oracle.load(base, quantize="nf4"), chosen, tmp_path, length=3, new_tokens=2)

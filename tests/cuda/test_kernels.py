@@ -9,7 +9,7 @@ import torch
 from gateway.kernels import probes
 from gateway.kernels.cuda.card import Card
 from gateway.kernels.cuda.kernels import KERNELS, CudaKernels
-from gateway.kernels.protocol import Heads, LoraPart
+from gateway.kernels.protocol import Heads, LoraPart, Update
 from gateway.kernels.select import select_kernels
 
 pytestmark = pytest.mark.extended
@@ -47,10 +47,10 @@ def test_an_adapter_can_be_replaced_or_leave_a_product_alone(kernels):
     x, out = kernels.buffer(2, 4).fill_(1), kernels.buffer(2, 4)
     batch = probes.batch_of(DEVICE, 2, slots=torch.tensor([1, 2]).int())
     replay = kernels.capture(lambda: product.apply(out, x, batch))
-    product.set_lora(1, [LoraPart(torch.ones(1, 4), torch.ones(2, 1), 0.5, offset=2)])
+    product.set_update(1, kernels.pack(Update([LoraPart(torch.ones(1, 4), torch.ones(2, 1), 0.5, offset=2)]), 4))
     replay()
     assert out.tolist() == [[1, 1, 3, 3], [1, 1, 1, 1]]
-    product.set_lora(1, [])
+    product.set_update(1, None)
     replay()
     assert out.tolist() == [[1, 1, 1, 1]] * 2
 

@@ -2,17 +2,23 @@
 
 import itertools
 import logging
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 from hypothesis import event, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from gateway.core.errors import LoadError
 from gateway.core.generation import GenerationRequest, Logprobs, SamplingParams
+from gateway.core.specs import AdapterSpec
+from gateway.engine.adapters import AdapterPool
 from gateway.engine.engine import Engine
 from gateway.engine.pages import PagePool
 from gateway.engine.runner import Limits, Outcome
 
 STOP = 2
+POOL_BYTES, SIZES = 10, {"a": 2, "b": 3, "c": 5, "d": 9, "too large": 11, "broken": None}
 
 
 def next_token(tokens):
@@ -24,6 +30,14 @@ class FakeRunner:
         self.limits, self.memory = limits, {}
         self.faults = []  # not raised, for the engine would catch them
         self.fail_step, self.fail_request = False, None
+        self.adapters = {}
+
+    def install(self, digest, adapter):
+        self.expect(digest not in self.adapters, "installed twice")
+        self.adapters[digest] = adapter
+
+    def uninstall(self, digest):
+        del self.adapters[digest]
 
     def run(self, chunks):
         self.expect(sum(chunk.end - chunk.start for chunk in chunks) <= self.limits.step_tokens, "over the budget")
@@ -33,6 +47,7 @@ class FakeRunner:
         written = set()
         for chunk in chunks:
             self.expect(chunk.start < chunk.end, "an empty chunk")
+            self.expect(chunk.sequence.request.adapter in (None, *self.adapters), "its adapter is not in memory")
             for position in range(chunk.start, chunk.end):
                 address, content = self.entry(chunk.sequence, position)
                 self.expect(address not in written, "two writers")
@@ -67,6 +82,25 @@ class FakeRunner:
             self.faults.append(fault)
 
 
+class SlowLoader:
+    def __init__(self):
+        self.pending, self.started = [], []
+
+    def start(self, spec):
+        assert not self.pending
+        self.pending.append((spec.path, Future()))
+        self.started.append(spec.path)
+        return self.pending[0][1]
+
+    def finish(self):
+        for name, future in self.pending:
+            if SIZES[name]:
+                future.set_result(SimpleNamespace(nbytes=SIZES[name]))
+            else:
+                future.set_exception(LoadError("it is broken."))
+        self.pending = []
+
+
 class Traffic(RuleBasedStateMachine):
     @initialize(
         page_size=st.integers(1, 4),
@@ -74,17 +108,21 @@ class Traffic(RuleBasedStateMachine):
         step_tokens=st.integers(1, 24),
         step_sequences=st.integers(1, 6),
         rope_border=st.none() | st.integers(3, 12),
+        slots=st.integers(1, 3),
     )
-    def start(self, page_size, tokens, **limits):
+    def start(self, page_size, tokens, slots, **limits):
         self.runner = FakeRunner(Limits(pages=-(-tokens // page_size), page_size=page_size, **limits))
-        self.engine = Engine(self.runner, self.runner.limits)
+        self.slots, self.loader = slots, SlowLoader()
+        self.engine = Engine(
+            self.runner, self.runner.limits, AdapterPool(self.runner, self.loader.start, slots, POOL_BYTES)
+        )
         self.ids, self.open = itertools.count(), {}
         logging.disable(logging.ERROR)
 
     @rule(
         prompt=st.lists(st.integers(0, 1), min_size=1, max_size=8),
         max_tokens=st.integers(0, 8),
-        adapter=st.sampled_from([None, "a"]),
+        adapter=st.sampled_from([None, None, "a", *SIZES]),
         score=st.booleans(),
         stops=st.booleans(),
         copies=st.integers(1, 3),
@@ -94,7 +132,11 @@ class Traffic(RuleBasedStateMachine):
         for _ in range(copies):
             request = GenerationRequest(next(self.ids), prompt, params, adapter)
             self.open[request.id] = request, list(prompt), []
-            self.engine.submit(request)
+            self.engine.submit(request, adapter and AdapterSpec(adapter, ""))
+
+    @rule()
+    def finish_loading(self):
+        self.loader.finish()
 
     @rule(request_id=st.integers(0, 20))
     def cancel(self, request_id):
@@ -120,7 +162,9 @@ class Traffic(RuleBasedStateMachine):
         if reported.token is not None:
             assert reported.token == next_token(tokens)
             tokens.append(reported.token)
-        if reported.error:
+        if request.adapter in ("too large", "broken"):
+            assert ("--adapter-memory" if SIZES[request.adapter] else "it is broken") in reported.error
+        elif reported.error:
             assert self.runner.fail_step or self.runner.fail_request == request.id
         else:
             generated = len(tokens) - len(request.prompt)
@@ -137,14 +181,22 @@ class Traffic(RuleBasedStateMachine):
         scheduler = self.engine.scheduler
         assert not self.runner.faults
         scheduler.pool.check(page for sequence in scheduler.running for page in sequence.pages)
-        assert sorted(s.request.id for s in (*scheduler.running, *scheduler.waiting)) == sorted(self.open)
+        scheduled = [sequence.request.id for sequence in (*scheduler.running, *scheduler.waiting)]
+        assert sorted([*scheduled, *self.engine.adapters.waiting]) == sorted(self.open)
+
+    @invariant()
+    def the_pool_keeps_its_bounds(self):
+        assert len(self.runner.adapters) <= self.slots
+        assert sum(adapter.nbytes for adapter in self.runner.adapters.values()) <= POOL_BYTES
 
     def teardown(self):
         logging.disable(logging.NOTSET)
         if not hasattr(self, "engine"):
             return
         for _ in range(200 * len(self.open)):
-            self.step()
+            self.loader.finish()
+            if self.engine.busy:  # as the worker asks, which otherwise sleeps
+                self.step()
         assert not self.open, "a request never ended"
         self.no_page_is_lost_or_shared_wrongly()
         assert self.engine.scheduler.pool.available == self.runner.limits.pages
@@ -152,6 +204,46 @@ class Traffic(RuleBasedStateMachine):
 
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(max_examples=300, stateful_step_count=40)
+
+
+def pooled(slots):
+    runner, loader = FakeRunner(Limits(pages=99, page_size=4, step_tokens=99, step_sequences=9)), SlowLoader()
+    engine, ids = Engine(runner, runner.limits, AdapterPool(runner, loader.start, slots, POOL_BYTES)), itertools.count()
+
+    def submit(adapter, max_tokens=1):
+        request = GenerationRequest(next(ids), [0], SamplingParams(max_tokens=max_tokens), adapter)
+        engine.submit(request, adapter and AdapterSpec(adapter, ""))
+        return request.id
+
+    return engine, loader, submit
+
+
+def test_the_least_recently_used_adapter_goes_first():
+    engine, loader, submit = pooled(slots=2)
+    for adapter in "abacab":
+        submit(adapter)
+        while engine.busy:
+            engine.step()
+            loader.finish()
+    assert loader.started == list("abcb")
+
+
+def test_steps_go_on_while_an_adapter_loads():
+    engine, _, submit = pooled(slots=2)
+    running, _ = submit(None, max_tokens=5), submit("a")
+    assert [event.request for _ in range(5) for event in engine.step()] == [running] * 5
+    assert not engine.busy
+
+
+def test_steady_traffic_keeps_no_adapter_out():
+    engine, loader, submit = pooled(slots=1)
+    submit("a", max_tokens=5)
+    other, answered = submit("b"), set()
+    for _ in range(12):
+        submit("a", max_tokens=5)
+        answered |= {event.request for event in engine.step()}
+        loader.finish()
+    assert other in answered
 
 
 def test_pages_are_reused_before_new_ones_are_touched():

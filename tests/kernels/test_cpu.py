@@ -9,7 +9,7 @@ import torch
 from gateway.kernels import probes
 from gateway.kernels.cpu import abi
 from gateway.kernels.cpu.kernels import CpuKernels
-from gateway.kernels.protocol import Heads, LoraPart, Quantized
+from gateway.kernels.protocol import Heads, LoraPart, Quantized, Update
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -59,6 +59,7 @@ def test_each_rows_own_lora(kernels, quantized):
 def test_lookup(kernels):
     for vocabulary, width in [(1, 1), (33, 7), (100, 64)]:
         check(kernels, probes.lookup, rows=40, vocabulary=vocabulary, width=width)
+    check(kernels, probes.lookup, rows=40, vocabulary=45, width=192, quantized=True)
 
 
 def test_add_norm(kernels):
@@ -104,7 +105,8 @@ def test_a_row_has_the_same_bits_in_any_batch(kernels, quantized):
     if quantized:
         weight = Quantized(torch.randint(256, (70, 352), dtype=torch.uint8), torch.rand(70, 11), torch.randn(16))
     product = kernels.linear(weight, slots=2)
-    product.set_lora(1, [LoraPart(torch.randn(8, 704), torch.randn(70, 8), 0.5)])
+    update = Update([LoraPart(torch.randn(8, 704), torch.randn(70, 8), 0.5)], torch.randn(70, 2))
+    product.set_update(1, kernels.pack(update, 70))
     x, slots = kernels.buffer(40, 704).normal_(), probes.batch_of(kernels.device, 40, slots=torch.ones(40).int())
     whole, part = kernels.buffer(40, 70), kernels.buffer(40, 70)
     product.apply(whole, x, slots)
@@ -119,10 +121,10 @@ def test_a_recording_reads_new_inputs_and_new_adapters(kernels):
     slots = probes.batch_of(kernels.device, 1, slots=torch.ones(1).int())
     replay = kernels.capture(lambda: product.apply(out, x, slots))
     x.fill_(1)
-    product.set_lora(1, [LoraPart(torch.ones(1, 4), torch.ones(2, 1), 0.5, offset=2)])
+    product.set_update(1, kernels.pack(Update([LoraPart(torch.ones(1, 4), torch.ones(2, 1), 0.5, offset=2)]), 4))
     replay()
     assert out.tolist() == [[1, 1, 3, 3]]
-    product.set_lora(1, [])
+    product.set_update(1, None)
     replay()
     assert out.tolist() == [[1, 1, 1, 1]]
 

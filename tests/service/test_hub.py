@@ -25,6 +25,7 @@ class Hub(BaseHTTPRequestHandler):
         else:
             name = self.path.partition("/resolve/")[2].partition("/")[2]
             body = self.server.files[name]
+            self.server.revisions.add(self.path.split("/")[4])
             headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
             self.server.asked.add(name)
         self.send_response(status)
@@ -46,6 +47,7 @@ def hub(zoo, tmp_path):
         server.needed = {path.name: path.read_bytes() for path in zoo.model("llama").iterdir()}
         extras = ["pytorch_model.bin", "consolidated.safetensors", "original/params.json", "training_args.bin"]
         server.files, server.asked = server.needed | dict.fromkeys(extras, b"?"), set()
+        server.revisions = set()
         server.variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path),
@@ -63,6 +65,16 @@ def test_only_what_is_needed_is_downloaded_and_it_then_serves_offline(hub):
     assert hub.asked == hub.needed.keys()
     offline = run("check", "own/model", HF_HUB_OFFLINE="1", **hub.variables)
     assert (offline.returncode, offline.stdout) == (0, first.stdout)
+
+
+def test_an_adapter_at_a_revision_and_in_a_subfolder(hub, zoo):
+    own = {f"runs/checkpoint-5/{path.name}": path.read_bytes() for path in zoo.adapter(zoo.model("llama")).iterdir()}
+    hub.files = own | {"runs/checkpoint-5/optimizer.pt": b"?"}
+    assert "such as own/lora/runs/checkpoint-5." in run("check", "own/lora", **hub.variables).stderr
+    result = run("check", "own/lora/runs/checkpoint-5@v2", **hub.variables)
+    assert "LoRA, rank 8" in result.stdout, result.stderr
+    assert hub.asked == own.keys() - {"runs/checkpoint-5/README.md"}
+    assert hub.revisions == {"v2", COMMIT}
 
 
 @pytest.mark.parametrize(("model", "message"), [("own/gated", "is gated. Accept"), ("own/absent", "no such model")])

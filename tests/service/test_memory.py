@@ -1,11 +1,30 @@
 from types import SimpleNamespace
 
+import pytest
+
+from gateway.config.settings import Settings
 from gateway.core.channel import Loaded
-from gateway.service.memory import cache_sizes
+from gateway.core.errors import LoadError
+from gateway.service.memory import grants
 
 
 def loaded(device, free, step=0):
     return Loaded(SimpleNamespace(device=device), free, step)
+
+
+def cache_sizes(engines, fraction):
+    return [cache for cache, _ in grants(engines, [None] * len(engines), Settings(memory_fraction=fraction))]
+
+
+def test_the_pool_of_adapters():
+    def grant(free, largest, **settings):
+        return grants([loaded("cpu", free)], [largest], Settings(**settings))[0]
+
+    assert [grant(1000, largest) for largest in (None, 0, 200, 900)] == [(500, 0), (375, 250), (300, 400), (250, 500)]
+    assert grant(10**11, 0).adapter_bytes == 4 * 10**9
+    assert grant(1000, 0, adapter_bytes=800) == (100, 800)
+    with pytest.raises(LoadError, match="--adapter-memory"):
+        grant(1000, 0, adapter_bytes=1001)
 
 
 def test_bases_on_one_device_share_what_is_left_after_all_their_weights_and_steps():

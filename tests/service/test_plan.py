@@ -9,10 +9,10 @@ from gateway.config.discovery import discover
 from gateway.config.settings import DEFAULT_MODEL, Settings
 from gateway.core.calls import Conversation
 from gateway.core.errors import LoadError
-from gateway.service.model import load_text
-from gateway.service.plan import make_plans
+from gateway.service.plan import Planner
+from gateway.service.text_setup import TextLoader
 from tests.support.models import edit_json
-from tests.support.tokenizers import END, EOS, save_byte_level
+from tests.support.tokenizers import END, EOS, add_tokens, save_byte_level
 
 
 @pytest.fixture
@@ -27,7 +27,15 @@ def adapters(tmp_path, monkeypatch, zoo):
 
 
 def plans(*models, **settings):
-    return {plan.name: plan for plan in make_plans(Settings(models=list(map(str, models)), **settings))}
+    """With the bare bases."""
+    settings = Settings(models=list(map(str, models)), **settings)
+    planner = Planner(settings)
+    found = {plan.name: plan for plan in planner.plans(discover(settings))}
+    return found | {p.base_name: planner.bare_base(p) for p in found.values() if p.adapter and p.base_name not in found}
+
+
+def load_text(plans):
+    return TextLoader().load(plans)
 
 
 def test_the_default_model_serves_only_when_there_is_no_other(adapters, zoo):
@@ -36,8 +44,7 @@ def test_the_default_model_serves_only_when_there_is_no_other(adapters, zoo):
     for name in ("one", "two"):
         shutil.rmtree(adapters / name)
     assert [entry.name for entry in discover(Settings())] == [DEFAULT_MODEL]
-    with pytest.raises(LoadError, match="holds no manifest"):
-        plans(adapters=adapters)
+    assert not plans(adapters=adapters)
 
 
 def test_models_on_the_same_base_share_it(adapters, zoo):
@@ -55,13 +62,35 @@ def test_flags_fill_in_what_a_manifest_leaves_out(adapters):
     assert (found["two"].base.dtype, found["two"].base.quantize) == ("float32", "nf4")
 
 
-def test_an_adapter_is_known_by_its_content(adapters):
-    shutil.copytree(adapters / "one", adapters / "copy")
-    shutil.copytree(adapters / "one", adapters / "rescaled")
-    edit_json(adapters / "rescaled" / "adapter_config.json", lora_alpha=1)
-    digests = {name: plan.adapter.digest for name, plan in plans().items() if plan.adapter}
-    assert digests["one"] == digests["copy"]
-    assert len(set(digests.values())) == 3
+def test_an_adapter_that_our_decoder_lacks_gets_the_fallback(adapters, zoo):
+    edit_json(adapters / "one" / "adapter_config.json", alora_invocation_tokens=[5])
+    found = plans()
+    assert (found["one"].base.backend, found["two"].base.backend) == ("transformers", "auto")
+    assert "alora_invocation_tokens" in found["one"].why_fallback
+    for name in ("one", "two"):  # a base that is on the fallback anyway isn't loaded twice
+        edit_json(adapters / name / "adapter_config.json", base_model_name_or_path=str(zoo.model("gpt2")))
+    assert len({plan.base for plan in plans().values()}) == 1
+
+
+def test_a_trainers_output(adapters, caplog):
+    for step in (500, 1000):
+        checkpoint = shutil.copytree(adapters / "one", adapters / "run" / f"checkpoint-{step}")
+        for name in ("optimizer.pt", "training_args.bin", "rng_state.pth", "trainer_state.json"):
+            (checkpoint / name).write_text("never read")
+    assert list(plans("adapters/run/checkpoint-500")) == ["checkpoint-500", "llama"]
+    with pytest.raises(LoadError, match=r"Did you mean .*checkpoint-1000\?"):
+        plans("adapters/run")
+    assert "run" not in plans()
+    assert "checkpoint-1000?" in caplog.text
+
+
+def test_added_tokens_come_from_the_adapters_tokenizer(adapters):
+    add_tokens(save_byte_level(adapters / "one"), [f"<extra{index}>" for index in range(25)], eos_token="<extra24>")
+    save_byte_level(adapters / "two")
+    one, two, base = load_text(list(plans().values()))
+    assert (one.grown_to, two.grown_to) == (len(base.tokenizer.hf) + 25, 0)
+    assert one.eos_ids - base.eos_ids == {one.grown_to - 1}
+    assert two.tokenizer is base.tokenizer
 
 
 def test_a_merged_model_with_a_leftover_config_is_no_adapter(adapters, zoo):
@@ -82,7 +111,7 @@ def test_a_folder_with_an_equals_sign(adapters):
         (["./nowhere"], "nowhere does not exist"),
         (["adapters"], "Did you mean .*two"),
         (["adapters/one/adapter_model.safetensors"], "is a file"),
-        (["nowhere.toml"], "can't read nowhere.toml"),
+        (["nowhere.toml"], "can't read .*nowhere.toml"),
         (["a=adapters/one", "a=adapters/two"], "two models are called 'a'"),
         (["not a model!"], "neither a folder here nor a model id"),
         (["a="], "names no model"),

@@ -2,10 +2,17 @@
 
 import dataclasses
 import itertools
+from concurrent.futures import Future
+from pathlib import Path
+
+from tokenizers import Tokenizer
 
 from gateway.backends.load import load
+from gateway.core.adapter_config import adapter_files
+from gateway.core.files import stamp_of
 from gateway.core.generation import GenerationRequest, SamplingParams
 from gateway.core.specs import AdapterSpec, BaseSpec, Hardware
+from gateway.engine.adapters import AdapterPool
 from gateway.engine.engine import Engine
 
 
@@ -17,14 +24,45 @@ class Result:
     error: str | None = None
 
 
+def spec_of(adapter):
+    tokenizer = adapter / "tokenizer.json"
+    tokens = Tokenizer.from_file(str(tokenizer)).get_vocab_size() if tokenizer.exists() else 0
+    return AdapterSpec(str(adapter), stamp_of(adapter_files(adapter)), tokens)
+
+
+def at_once(load):
+    """In place of a thread, so that requests which are submitted together get into one batch."""
+
+    def start(spec):
+        future = Future()
+        try:
+            future.set_result(load(spec))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    return start
+
+
 class LocalEngine:
-    def __init__(self, base, adapters=(), kernels="auto", device="cpu", cache_bytes=256 << 20, **spec):
-        self._digests = {adapter: f"digest{index}" for index, adapter in enumerate(adapters)}
-        specs = [AdapterSpec(str(path), digest) for path, digest in self._digests.items()]
+    def __init__(self, base, adapters=(), kernels="auto", device="cpu", cache_bytes=256 << 20, slots=64, **spec):
+        """An adapter's digest is its path. Those in `adapters` are in memory from the start."""
         base = BaseSpec(path=str(base), device=device, **spec)
-        self.runner, self.info = load(base, specs, Hardware(kernels=kernels), lambda done, total: None)
+        self.runner, self.loader, self.info = load(
+            base, Hardware(kernels=kernels, adapter_slots=slots), lambda done, total: None
+        )
+        self.pool = AdapterPool(self.runner, at_once(self.loader.load), slots, 1 << 32)
         self._ids = itertools.count()
         self.allocate(cache_bytes)
+        self.preload(self.request([0], adapter) for adapter in adapters)
+
+    def preload(self, requests):
+        """Else each step would take in one more adapter, and they would never all be in one batch."""
+        for request in (request for request in requests if request.adapter):
+            self.pool.add(request, spec_of(Path(request.adapter)))
+            while self.pool.waiting:
+                assert not self.pool.advance()[1]
+            self.pool.remove(request.id)
 
     def allocate(self, cache_bytes):
         self._limits = self.runner.allocate(cache_bytes)
@@ -32,17 +70,17 @@ class LocalEngine:
 
     def restart(self, **limits):
         """With an empty prefix cache, and these limits lowered."""
-        self.engine = Engine(self.runner, dataclasses.replace(self._limits, **limits))
+        self.engine = Engine(self.runner, dataclasses.replace(self._limits, **limits), self.pool)
         return self
 
     def request(self, prompt, adapter=None, **params):
         params = SamplingParams(**{"max_tokens": 12, "temperature": 0, "logprobs": 0} | params)
-        return GenerationRequest(next(self._ids), prompt, params, adapter and self._digests[adapter])
+        return GenerationRequest(next(self._ids), prompt, params, adapter and str(adapter))
 
     def run(self, *requests):
         results = {request.id: Result() for request in requests}
         for request in requests:
-            self.engine.submit(request)
+            self.engine.submit(request, request.adapter and spec_of(Path(request.adapter)))
         while self.engine.busy:
             for event in self.engine.step():
                 result = results[event.request]

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import json
+import re
 import shutil
 
 import peft
@@ -49,6 +50,7 @@ OWN_DECODER = {
     "mistral": ("mistral", _SHAPE | {"sliding_window": 20, "head_dim": 48}),
     "qwen2": ("qwen2", _SHAPE | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", _SHAPE | {"head_dim": 64, "tie_word_embeddings": True}),
+    "qwen3-bias": ("qwen3", _SHAPE | {"head_dim": 32, "attention_bias": True, "num_hidden_layers": 1}),
     "qwen3-yarn": ("qwen3", _SHAPE | _rope("yarn", factor=4.0, original_max_position_embeddings=128)),
     "phi3": ("phi3", _SHAPE | _long_rope(16) | {"sliding_window": 60}),
     "phi4": ("phi3", _SHAPE | _long_rope(12, partial_rotary_factor=0.75) | {"tie_word_embeddings": True}),
@@ -78,16 +80,29 @@ def random_model(name):
     return model
 
 
-def save_adapter(base, folder, seed=1, spread=0.08, **settings):
+def trained(base, config, seed=1, spread=0.08, vocabulary=None, model=None):
+    """A PEFT model with noise for training. `vocabulary` resizes its embeddings first."""
     torch.manual_seed(seed)
-    config = peft.LoraConfig(
-        **{"r": 8, "lora_alpha": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings
-    )
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), config)
-    for parameter in model.parameters():
+    model = model or AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    if vocabulary:
+        model.resize_token_embeddings(vocabulary)
+    model = peft.get_peft_model(model, copy.deepcopy(config))
+    for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            parameter.data += spread * torch.randn_like(parameter) / (1 if parameter.abs().sum() == 0 else 10)
-    model.save_pretrained(folder)
+            gently = parameter.abs().sum() > 0 and re.search(
+                r"lora_(embedding_)?[AB]\.(default\.weight|default$)", name
+            )
+            parameter.data += spread * torch.randn_like(parameter) / (10 if gently else 1)
+    return model.eval()
+
+
+def lora(**settings):
+    usual = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    return peft.LoraConfig(**usual | settings)
+
+
+def save_adapter(base, folder, seed=1, spread=0.08, vocabulary=None, **settings):
+    trained(base, lora(**settings), seed, spread, vocabulary).save_pretrained(folder)
     return folder
 
 

@@ -32,7 +32,11 @@ def load(base, adapter=None, quantize=None, double_quant=True, skip=(), device="
 @torch.no_grad()
 def distributions(model, ids):
     """The logprobs after each token, from one pass with no cache."""
-    return model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0].log_softmax(-1)
+    return (
+        model(input_ids=torch.tensor([ids], device=model.device), use_cache=False)
+        .logits[0, -len(ids) :]
+        .log_softmax(-1)
+    )
 
 
 def logprobs(model, ids, adapted=True):

@@ -39,6 +39,15 @@ def save_byte_level(folder, template=TEMPLATE):
     return folder
 
 
+def add_tokens(folder, tokens, **settings):
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer.add_tokens(tokens)
+    for name, value in settings.items():
+        setattr(tokenizer, name, value)
+    tokenizer.save_pretrained(folder)
+    return len(tokenizer)
+
+
 def save_sentencepiece(folder):
     """With no tokenizer.json, as older Llama fine-tunes are."""
     import sentencepiece  # not at the top: scripts/gpu-check imports this module where it is missing

@@ -12,11 +12,12 @@ from gateway.api.streaming import EventStream, unless_disconnected
 from gateway.service.admission import admit
 from gateway.service.generation import Generation
 from gateway.service.model import ServedModel
+from gateway.service.registry import Registry
 from gateway.wire.exchange import Exchange
 
 
-async def answer(request: AnyRequest, model: ServedModel, exchange: Exchange) -> ASGIResponse:
-    generation = await admit(model, exchange.call)
+async def answer(request: AnyRequest, registry: Registry, model: ServedModel, exchange: Exchange) -> ASGIResponse:
+    generation = await admit(await registry.hold(model), exchange.call)
     if exchange.streams:
         return EventStream(_events(exchange, generation))
     choices = await unless_disconnected(request.receive, generation.collect())

@@ -9,20 +9,26 @@ from litestar.di import Provide
 from litestar.handlers import BaseRouteHandler
 from litestar.types import Guard, Message, Scope
 
-from gateway.api import huggingface, openai
+from gateway.api import adapters, huggingface, openai
 from gateway.api.errors import MAX_BODY_BYTES, error_response
 from gateway.api.model_urls import with_model_urls
 from gateway.core.errors import Unauthorized
+from gateway.service.live import LiveModels
 from gateway.service.registry import Registry
 
 _PER_MODEL = (openai.router, huggingface.router)  # these answer under /models/{name} too
 
 
-def create_app(registry: Registry, api_key: str | None = None) -> Litestar:
-    guarded = Router("/", route_handlers=_PER_MODEL, guards=[_bearer_guard(api_key)] if api_key else [])
+def create_app(registry: Registry, live: LiveModels, api_key: str | None = None) -> Litestar:
+    guarded = Router(
+        "/", route_handlers=[*_PER_MODEL, adapters.router], guards=[_bearer_guard(api_key)] if api_key else []
+    )
     app = Litestar(
         route_handlers=[health, guarded],
-        dependencies={"registry": Provide(lambda: registry, sync_to_thread=False)},
+        dependencies={
+            "registry": Provide(lambda: registry, sync_to_thread=False),
+            "live": Provide(lambda: live, sync_to_thread=False),
+        },
         exception_handlers={Exception: error_response},
         before_send=[_add_request_id],
         request_max_body_size=MAX_BODY_BYTES,

@@ -27,7 +27,7 @@ async def generate(request: AnyRequest, registry: Registry) -> ASGIResponse:
             "No model answers at the root. Post to /models/NAME, or set default = true in one manifest. "
             f"Available models: {', '.join(registry.by_name)}."
         ) from None
-    return await answer(request, model, HandlerExchange(fields, model.plan.manifest))
+    return await answer(request, registry, model, HandlerExchange(fields, model.plan.manifest))
 
 
 router = Router("/", route_handlers=[generate])

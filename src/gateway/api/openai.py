@@ -2,6 +2,7 @@
 
 from litestar import Router, get, post
 from litestar.response.base import ASGIResponse
+from msgspec import UNSET
 
 from gateway.api.answering import answer
 from gateway.api.model_urls import AnyRequest, find_model, model_url
@@ -25,23 +26,26 @@ async def completions(request: AnyRequest, registry: Registry) -> ASGIResponse:
 @get("/models")
 async def list_models(request: AnyRequest, registry: Registry) -> ModelList:
     if model_url(request):
-        return ModelList(data=[_card(*find_model(request, registry, None))])
-    return ModelList(data=[_card(name, model) for name, model in registry.by_name.items()])
+        return ModelList(data=[_card(registry, *find_model(request, registry, None))])
+    return ModelList(data=[_card(registry, name, model) for name, model in registry.by_name.items()])
 
 
 @get("/models/{name:path}")
 async def retrieve_model(request: AnyRequest, registry: Registry, name: str) -> ModelCard:
-    return _card(*find_model(request, registry, name.removeprefix("/")))
+    return _card(registry, *find_model(request, registry, name.removeprefix("/")))
 
 
-def _card(name: str, model: ServedModel) -> ModelCard:
+def _card(registry: Registry, name: str, model: ServedModel) -> ModelCard:
     parent = model.plan.base_name if model.plan.adapter else None
-    return ModelCard(id=name, created=model.created, parent=parent, max_model_len=model.context_length)
+    error = registry.errors.get(model.plan.name, UNSET)
+    return ModelCard(
+        id=name, created=model.created, parent=parent, max_model_len=model.context_length, load_error=error
+    )
 
 
 async def _answer(request: AnyRequest, registry: Registry, exchange: Exchange) -> ASGIResponse:
     exchange.model, model = find_model(request, registry, exchange.call.model)
-    return await answer(request, model, exchange)
+    return await answer(request, registry, model, exchange)
 
 
 router = Router("/v1", route_handlers=[chat_completions, completions, list_models, retrieve_model])

@@ -1,5 +1,6 @@
 """A checkpoint's tensors by name, read one at a time from mapped files."""
 
+import math
 import pickle
 import zipfile
 from collections.abc import Callable, Collection, Iterator
@@ -23,6 +24,20 @@ class Entry:
     shape: tuple[int, ...]
     dtype: torch.dtype  # uint8 stands for every type that is not one of the four floats
     read: Callable[[], Tensor]
+
+
+def checked(entry: Entry, name: str) -> Entry:
+    """The same, but reading it fails on a NaN or an infinity."""
+
+    def read() -> Tensor:
+        tensor = entry.read()
+        if tensor.is_floating_point() and tensor.numel() and not all(map(math.isfinite, tensor.aminmax())):
+            raise LoadError(
+                f"the tensor {name} holds NaN or infinity. Its training diverged: use an earlier checkpoint."
+            )
+        return tensor
+
+    return Entry(entry.shape, entry.dtype, read)
 
 
 def name_some(names: Collection[str]) -> str:
@@ -54,19 +69,16 @@ def _read_safetensor(path: Path, name: str) -> Tensor:
         return tensor
 
 
-def _entries(path: Path) -> dict[str, Entry]:
+def _entries(path: Path, keep_open: bool) -> dict[str, Entry]:
     with _reading(path):
         if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                slices = {name: file.get_slice(name) for name in file.offset_keys()}
-                return {
-                    name: Entry(
-                        tuple(part.get_shape()),
-                        _FLOATS.get(part.get_dtype(), torch.uint8),
-                        partial(_read_safetensor, path, name),
-                    )
-                    for name, part in slices.items()
-                }
+            file = safe_open(path, "pt")
+            read = file.get_tensor if keep_open else partial(_read_safetensor, path)
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            return {
+                name: Entry(tuple(part.get_shape()), _FLOATS.get(part.get_dtype(), torch.uint8), partial(read, name))
+                for name, part in slices.items()
+            }
         return _in_memory(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
 
 
@@ -80,8 +92,11 @@ def _in_memory(tensors: dict[str, Tensor]) -> dict[str, Entry]:
 class Checkpoint:
     """Remembers what has been taken, so that no tensor is dropped unseen."""
 
-    def __init__(self, folder: Path, names: tuple[str, ...]) -> None:
-        """`names` are the files that may hold the weights, or list their shards; the first that exists is read."""
+    def __init__(self, folder: Path, names: tuple[str, ...], keep_open: bool = False) -> None:
+        """`names` are the files that may hold the weights, or list their shards; the first that exists is read.
+
+        `keep_open` is quicker for many small tensors, but what has been read stays in memory.
+        """
         path = first_file(folder, names)
         if path is None:
             raise LoadError(f"{folder} has no weights: expected one of {', '.join(names)}.")
@@ -92,7 +107,7 @@ class Checkpoint:
                 raise LoadError(f"{path} has no weight_map. Copy or download it again.")
             files = [folder / name for name in sorted(set(map(str, shards.values())))]
         self.folder = folder
-        self.entries = {name: entry for file in files for name, entry in _entries(file).items()}
+        self.entries = {name: entry for file in files for name, entry in _entries(file, keep_open).items()}
         self.untaken = set(self.entries)
         if not self.entries:
             raise LoadError(f"{path} holds no tensors. Save the model again.")
@@ -101,6 +116,9 @@ class Checkpoint:
         return name in self.entries
 
     def take(self, name: str, *shape: int) -> Tensor:
+        return self.claim(name, *shape).read()
+
+    def claim(self, name: str, *shape: int) -> Entry:
         """With a `shape`, the tensor must have it, and be of floats."""
         if name not in self.entries:
             raise LoadError(f"{self.folder} lacks the tensor {name}, which its config calls for.")
@@ -113,7 +131,7 @@ class Checkpoint:
         if shape and not entry.dtype.is_floating_point:
             raise LoadError(f"the tensor {name} in {self.folder} is not float32, float16 or bfloat16. Convert it.")
         self.untaken.discard(name)
-        return entry.read()
+        return entry
 
     def rewrite(self, convert: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
         """Reads every tensor, and goes on with what `convert` makes of them."""
@@ -127,3 +145,14 @@ class Checkpoint:
             if entry.dtype in sizes and len(entry.shape) > 1:
                 sizes[entry.dtype] += torch.Size(entry.shape).numel()
         return max(sizes, key=sizes.__getitem__)
+
+
+def check_complete(adapter: Checkpoint, missing: Collection[str]) -> None:
+    """Names the missing tensors together with those left over: they may be the same, renamed."""
+    problems = [f"lacks {name_some(missing)}, which its config calls for"] if missing else []
+    problems += [f"has {name_some(adapter.untaken)}, which fits nowhere"] if adapter.untaken else []
+    if problems:
+        raise LoadError(
+            f"the adapter {adapter.folder} {', and '.join(problems)}. "
+            "Check that its config, its weights and its base belong together."
+        )

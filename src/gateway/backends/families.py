@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -131,6 +132,11 @@ class Projection:
     inputs: int
     modules: dict[str, int]  # the outputs of each
     bias: bool
+
+    @property
+    def spans(self) -> dict[str, range]:
+        borders = pairwise(accumulate(self.modules.values(), initial=0))
+        return {module: range(*span) for module, span in zip(self.modules, borders, strict=True)}
 
 
 def projections(config: Config, shape: Architecture, layer: int) -> dict[str, Projection]:

@@ -1,24 +1,28 @@
 """Finds the backend from a model's files, and loads it."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from gateway.backends import fallback, families, placement
+from gateway.backends import families, placement
+from gateway.backends.adapters import CheckedLoader
 from gateway.backends.checkpoint import Checkpoint
-from gateway.backends.fallback_runner import FallbackRunner
-from gateway.backends.lora import LoraAdapter
+from gateway.backends.fallback.adapters import PeftLoader
+from gateway.backends.fallback.model import Model, load_model
+from gateway.backends.fallback.runner import FallbackRunner
+from gateway.backends.lora.loader import LoraLoader
 from gateway.backends.quantization import FourBit, bitsandbytes, four_bit, stored_method
 from gateway.backends.weights import DecoderLoader
 from gateway.core.errors import LoadError, one_line
 from gateway.core.files import CONFIG, MODEL_WEIGHTS, clean_view, read_json
-from gateway.core.specs import AdapterSpec, BaseSpec, Hardware, ModelInfo
-from gateway.engine.runner import Runner
+from gateway.core.specs import BaseSpec, Hardware, ModelInfo
+from gateway.engine.runner import AdapterLoader, Runner
 from gateway.kernels.probes import ModelShape
 from gateway.kernels.select import select_kernels
 from gateway.runtime.runner import DecoderRunner
@@ -31,6 +35,8 @@ _CONTEXT_IF_UNDECLARED = 2048
 @dataclass(frozen=True)
 class _Base:
     spec: BaseSpec
+    view: Path  # of its folder, for transformers
+    raw: dict[str, Any]  # its config.json
     config: families.Config
     checkpoint: Checkpoint
     device: torch.device
@@ -41,9 +47,26 @@ class _Base:
         return placement.weight_bytes(self.checkpoint, dtype, bool(self.four_bit), widens)
 
 
-def load(
-    spec: BaseSpec, adapters: list[AdapterSpec], hardware: Hardware, on_progress: OnProgress
-) -> tuple[Runner, ModelInfo]:
+class Backend(NamedTuple):
+    runner: Runner
+    adapters: AdapterLoader
+    info: ModelInfo
+
+
+def load(spec: BaseSpec, hardware: Hardware, on_progress: OnProgress) -> Backend:
+    with _opened(spec) as base:
+        if reason := _why_fallback(base):
+            return _load_fallback(base, reason)
+    return _load_decoder(base, hardware, on_progress)
+
+
+def load_in_transformers(spec: BaseSpec) -> Model:
+    with _opened(spec) as base:
+        return _transformers_model(base)[0]
+
+
+@contextmanager
+def _opened(spec: BaseSpec) -> Iterator[_Base]:
     folder = Path(spec.path)
     raw = read_json(folder / CONFIG)
     checkpoint = Checkpoint(folder, MODEL_WEIGHTS)
@@ -51,40 +74,29 @@ def load(
     needed = placement.weight_bytes(checkpoint, placement.wanted_dtype(spec, checkpoint), bool(rounding), widens=False)
     device = placement.choose_device(spec.device, needed)
     with clean_view(folder) as view:
-        config = _config(spec, view, raw)
-        base = _Base(spec, config, checkpoint, device, placement.choose_dtype(spec, checkpoint, device), rounding)
-        if reason := _why_fallback(base, raw):
-            return _load_fallback(base, view, adapters, reason, stored_method(raw))
-    return _load_decoder(base, adapters, hardware, on_progress)
+        dtype = placement.choose_dtype(spec, checkpoint, device)
+        yield _Base(spec, view, raw, _config(spec, view, raw), checkpoint, device, dtype, rounding)
 
 
-def _why_fallback(base: _Base, raw: dict[str, Any]) -> str | None:
+def _why_fallback(base: _Base) -> str | None:
     if base.spec.backend == "transformers":
         return "the manifest asks for it"
     if placement.must_spread(base.spec, base.device, base.weight_bytes(base.dtype, widens=False)):
         return "its weights need several cards"
-    method = stored_method(raw)
-    missing = f"{method} weights" if method and not base.four_bit else families.unimplemented(raw, base.config)
+    method = stored_method(base.raw)
+    missing = f"{method} weights" if method and not base.four_bit else families.unimplemented(base.raw, base.config)
     return missing and f"our decoder doesn't implement {missing}"
 
 
-def _load_decoder(
-    base: _Base, specs: list[AdapterSpec], hardware: Hardware, on_progress: OnProgress
-) -> tuple[Runner, ModelInfo]:
-    adapters = {spec.digest: LoraAdapter(Path(spec.path), base.checkpoint, base.config) for spec in specs}
-    needed = sum(placement.weight_bytes(adapter.checkpoint, base.dtype, False, True) for adapter in adapters.values())
-    placement.check_fit(needed + base.weight_bytes(base.dtype, widens=False), [base.device], bool(base.four_bit))
+def _load_decoder(base: _Base, hardware: Hardware, on_progress: OnProgress) -> Backend:
+    placement.check_fit(base.weight_bytes(base.dtype, widens=False), [base.device], bool(base.four_bit))
     family, shape = families.FAMILIES[base.config.model_type], families.architecture(base.config)
     probed = ModelShape(shape.heads, shape.hidden_size, 2 * shape.rope.frequencies.shape[1], family.head_norms)
     kernels = select_kernels(base.device, base.dtype, probed, hardware.kernels)
-    done, total = itertools.count(1), base.config.num_hidden_layers + len(adapters)
-    loader = DecoderLoader(base.checkpoint, base.config, kernels, base.four_bit, slots=len(adapters) + 1)
+    done, total = itertools.count(1), base.config.num_hidden_layers
+    loader = DecoderLoader(base.checkpoint, base.config, kernels, base.four_bit, slots=hardware.adapter_slots + 1)
     decoder = loader.load(lambda: on_progress(next(done), total))
-    slots, descriptions = {digest: slot for slot, digest in enumerate(adapters, 1)}, {}
-    for digest, adapter in adapters.items():
-        descriptions[digest] = adapter.install(decoder, slots[digest])
-        on_progress(next(done), total)
-    return DecoderRunner(decoder, slots), ModelInfo(
+    info = ModelInfo(
         backend=family.backend,
         architecture=base.config.model_type,
         kernels=kernels.name,
@@ -93,13 +105,11 @@ def _load_decoder(
         quantization=str(base.four_bit) if base.four_bit else None,
         vocab_size=decoder.shape.vocab_size,
         context_length=decoder.shape.context_length,
-        adapters=descriptions,
     )
+    return Backend(DecoderRunner(decoder), CheckedLoader(LoraLoader(decoder, base.config)), info)
 
 
-def _load_fallback(
-    base: _Base, folder: Path, adapters: list[AdapterSpec], reason: str, stored: str | None
-) -> tuple[Runner, ModelInfo]:
+def _transformers_model(base: _Base) -> tuple[Model, torch.dtype]:
     bitsandbytes()  # before transformers or PEFT imports it unguarded
     dtype = base.dtype
     if base.spec.dtype == "auto" and base.device.type == "cpu" and not placement.cpu_is_fast_in(dtype):
@@ -107,22 +117,25 @@ def _load_fallback(
     needed = base.weight_bytes(dtype, widens=True)
     devices = placement.cards() if placement.must_spread(base.spec, base.device, needed) else [base.device]
     placement.check_fit(needed, devices, bool(base.four_bit))
-    model = fallback.load_model(base.spec, folder, base.config, devices, dtype, base.four_bit)
+    return load_model(base.spec, base.view, base.config, devices, dtype, base.four_bit), dtype
+
+
+def _load_fallback(base: _Base, reason: str) -> Backend:
+    model, dtype = _transformers_model(base)
     text_config = model.config.get_text_config()
     context_length = families.context_length(text_config) or _CONTEXT_IF_UNDECLARED
-    model, descriptions = fallback.add_adapters(model, adapters)
-    return FallbackRunner(model, dtype, context_length), ModelInfo(
+    info = ModelInfo(
         backend="transformers",
         why_fallback=reason,
         architecture=base.config.model_type,
         kernels="torch",
         device=str(base.device),
         dtype=str(dtype).removeprefix("torch."),
-        quantization=str(base.four_bit) if base.four_bit else stored,
+        quantization=str(base.four_bit) if base.four_bit else stored_method(base.raw),
         vocab_size=text_config.vocab_size,
         context_length=context_length,
-        adapters=descriptions,
     )
+    return Backend(FallbackRunner(model, dtype, context_length), CheckedLoader(PeftLoader(model)), info)
 
 
 def _config(spec: BaseSpec, folder: Path, raw: dict[str, Any]) -> families.Config:

@@ -16,6 +16,11 @@ from gateway.runtime.decoder import Decoder, Layer
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
+def stored_for(kernels: Kernels, weight: Tensor) -> Tensor:
+    """Widening is exact, so under float32 a 16-bit weight stays as it is."""
+    return weight if kernels.dtype == torch.float32 and weight.itemsize == 2 else weight.to(kernels.dtype)
+
+
 class DecoderLoader:
     def __init__(
         self, checkpoint: Checkpoint, config: Config, kernels: Kernels, four_bit: FourBit | None, slots: int
@@ -55,7 +60,8 @@ class DecoderLoader:
         )
 
     def _norm(self, module: str, width: int) -> Tensor:
-        return self._checkpoint.take(f"{module}.weight", width).to(self._kernels.device, torch.float32, copy=True)
+        weight = self._checkpoint.take(f"{module}.weight", width)
+        return weight.to(self._kernels.device, torch.float32).repeat(self._slots, 1)
 
     def _fused(self, projection: Projection) -> Linear:
         modules = projection.modules.items()
@@ -89,9 +95,7 @@ class DecoderLoader:
         return torch.cat(dense) if len(dense) > 1 else dense[0]
 
     def _stored(self, weight: Tensor) -> Tensor:
-        """Widening is exact, so under float32 a 16-bit weight stays as it is."""
-        dtype = self._kernels.dtype
-        return weight if dtype == torch.float32 and weight.itemsize == 2 else weight.to(dtype)
+        return stored_for(self._kernels, weight)
 
     def _embedding_and_head(self) -> tuple[Linear, Linear]:
         checkpoint, size = self._checkpoint, (self._shape.vocab_size, self._shape.hidden_size)

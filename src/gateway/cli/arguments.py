@@ -62,13 +62,19 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]MODEL",
         help=f"a hub id, a checkpoint or PEFT folder, or a manifest; with none, ./adapters or else {DEFAULT_MODEL}",
     )
-    _flag(parser, "adapters", "a directory of manifests and PEFT folders", type=Path, metavar="DIR")
+    _flag(
+        parser, "adapters", "a directory of manifests and PEFT folders, watched for changes", type=Path, metavar="DIR"
+    )
     _flag(parser, "device", "where the models run", "auto", metavar="auto|cpu|cuda[:N]")
     _flag(parser, "dtype", "auto keeps the weights as stored", "auto", **_one_of(get_args(Dtype)))
     _flag(parser, "quantize", "4-bit weights; nf4 is QLoRA's", **_one_of(get_args(Quantize)))
     _flag(parser, "context-length", "a lower limit than the model's own", type=whole, metavar="TOKENS")
     _flag(parser, "trust-remote-code", "let a model run the Python code that it brings", False)
     _flag(parser, "memory-fraction", "the KV caches' share of the free memory", type=fraction, metavar="SHARE")
+    gigabytes = _number(float, 1e-6, 1e6, "a number of gigabytes, such as 2 or 0.5")
+    _flag(parser, "adapter-memory", "each engine's pool of adapters; by default, up to 4", type=gigabytes, metavar="GB")
+    slots = _number(int, 1, 1024, "from 1 to 1024")
+    _flag(parser, "adapter-slots", "how many that pool may hold", Hardware().adapter_slots, type=slots, metavar="N")
     _flag(parser, "threads", "for each engine", type=_number(int, 1, 1024, "from 1 to 1024"), metavar="N")
     _flag(
         parser,
@@ -95,6 +101,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     check = commands.add_parser("check", help="load models, and say how they would be served", allow_abbrev=False)
     _add_model_flags(check)
+    _flag(check, "verify", "compare the logprobs with those of transformers and PEFT", False)
 
     if not argv or argv[0] not in commands.choices:
         return parser.parse_args(argv)
@@ -106,7 +113,13 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
     return Settings(
         models=arguments.models,
         adapters=arguments.adapters,
-        hardware=Hardware(threads=arguments.threads, kernels=arguments.kernels, graphs=not arguments.no_graphs),
+        hardware=Hardware(
+            threads=arguments.threads,
+            kernels=arguments.kernels,
+            graphs=not arguments.no_graphs,
+            adapter_slots=arguments.adapter_slots,
+        ),
+        adapter_bytes=arguments.adapter_memory and int(arguments.adapter_memory * 1e9),
         memory_fraction=arguments.memory_fraction,
         device=check_device(arguments.device),
         dtype=arguments.dtype,

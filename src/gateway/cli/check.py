@@ -2,26 +2,34 @@
 
 from gateway.cli import console, report
 from gateway.config.settings import Settings
-from gateway.core.calls import Call, Options
-from gateway.core.errors import LoadError, RequestError
-from gateway.service.admission import admit
-from gateway.service.model import ServedModel
+from gateway.core.errors import LoadError
+from gateway.service import verification
 from gateway.service.registry import Registry
 
 
-async def check(settings: Settings) -> None:
-    registry = Registry(settings)
+async def check(settings: Settings, verify: bool) -> None:
+    registry = Registry(settings, console.show_progress)
     try:
-        await registry.start(console.show_progress)
+        await registry.start()
+        if not registry.models:
+            raise LoadError(f"{settings.adapters} holds no manifest and no PEFT folder. Add one, or name a model.")
+        samples = {}
         for model in registry.models:
-            await _compute_one_token(model)
-        print("\n\n".join(report.details(model) for model in registry.models))
+            await registry.try_out(model)
+            if verify and not (model.plan.implied and any(other.bare is model for other in registry.models)):
+                samples[model] = await verification.sample(await registry.hold(model))
     finally:
-        await registry.close()
+        await registry.close()  # transformers needs the memory
 
-
-async def _compute_one_token(model: ServedModel) -> None:
-    try:
-        await (await admit(model, Call(model=None, prompts=[[0]], options=Options(max_tokens=1)))).collect()
-    except RequestError as error:
-        raise LoadError(f"{model.plan.name} loads, but can't answer. {error}") from None
+    wrong = []
+    for index, model in enumerate(registry.models):
+        print("\n" * bool(index) + report.details(model), flush=True)
+        if model in samples:
+            result = await verification.compare(model, samples[model])
+            print(report.verdict(model, result), flush=True)
+            wrong += [] if result.agrees else [model.plan.name]
+    if wrong:
+        raise LoadError(
+            f"the logprobs of {', '.join(wrong)} differ from transformers'. If they agree with --dtype float32, "
+            "the cause is rounding, and that is the way to serve it; if not, it is a fault of this server."
+        )

@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             from gateway.cli.check import check
 
-            uvloop.run(check(settings))
+            uvloop.run(check(settings, given.verify))
     except (LoadError, OSError) as error:
         log.debug("the cause", exc_info=error)
         print(f"error: {error}", file=sys.stderr)

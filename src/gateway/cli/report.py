@@ -3,31 +3,32 @@
 from gateway.core.calls import Conversation
 from gateway.core.errors import RequestError
 from gateway.service.model import ServedModel
+from gateway.service.verification import Comparison
 
 # An adapter's files don't say how its base was quantized in training.
 QLORA_NOTE = "the base is not quantized; for an adapter trained with QLoRA, use --quantize nf4"
 
 
 def backend(model: ServedModel) -> str:
-    info = model.info
+    info = model.base.info
     if info.why_fallback:
-        return f"transformers (the slower fallback: {info.why_fallback})"
+        return f"transformers (the slower fallback: {model.plan.why_fallback or info.why_fallback})"
     return "lora" if model.plan.adapter else info.backend
 
 
 def weights(model: ServedModel) -> str:
-    info = model.info
+    info = model.base.info
     return f"{info.quantization}, computed in {info.dtype}" if info.quantization else info.dtype
 
 
 def runs_on(model: ServedModel) -> str:
-    info = model.info
-    graphs = "" if info.device == "cpu" else ", with CUDA graphs" if model.graphs else ", without CUDA graphs"
+    info = model.base.info
+    graphs = "" if info.device == "cpu" else ", with CUDA graphs" if model.base.graphs else ", without CUDA graphs"
     return f"{info.device}, {info.kernels} kernels{graphs}"
 
 
 def lacks_qlora_base(model: ServedModel) -> bool:
-    return bool(model.plan.adapter) and not model.info.quantization
+    return bool(model.plan.adapter) and not model.base.info.quantization
 
 
 def summary(model: ServedModel) -> str:
@@ -35,8 +36,19 @@ def summary(model: ServedModel) -> str:
     return f"{model.plan.name}: {backend(model)}{on}; {weights(model)}; {runs_on(model)}"
 
 
+def contents(model: ServedModel) -> list[str]:
+    if not model.adapter or not model.bare:
+        return []
+    lines, own, base = list(model.adapter.contents), model.text.tokenizer, model.bare.text.tokenizer
+    if model.vocab_size != model.bare.vocab_size:
+        lines.append(f"{model.vocab_size} tokens, where the base has {model.bare.vocab_size}")
+    if added := [repr(text) for token, text in own.added.items() if base.added.get(token) != text]:
+        lines.append(f"its own tokenizer, which adds {', '.join(added[:8])}{'…' * (len(added) > 8)}")
+    return lines
+
+
 def details(model: ServedModel) -> str:
-    plan, info, text = model.plan, model.info, model.text
+    plan, info, text = model.plan, model.base.info, model.text
     stops = [
         f"{token} {text.tokenizer.token_bytes(token).decode(errors='replace')!r}" for token in sorted(model.stop_ids)
     ]
@@ -45,11 +57,11 @@ def details(model: ServedModel) -> str:
         "aliases": ", ".join(plan.manifest.aliases),
         "backend": backend(model),
         "base": f"{plan.base_name} ({info.architecture})",
-        "adapter": plan.adapter and info.adapters[plan.adapter.digest],
+        "adapter": f"\n{'':12}".join(contents(model)),
         "weights": weights(model),
         "note": QLORA_NOTE if lacks_qlora_base(model) else None,
         "runs on": runs_on(model),
-        "context": f"{model.context_length} tokens; the cache holds {model.cache_tokens}",
+        "context": f"{model.context_length} tokens; the cache holds {model.base.cache_tokens}",
         "defaults": ", ".join(f"{name} {value!r}" for name, value in text.defaults.given().items()),
         "template": text.template.origin + folds,
         "stops at": ", ".join([*stops, *map(repr, text.template.stops)]),
@@ -61,3 +73,15 @@ def details(model: ServedModel) -> str:
     except RequestError as error:
         lines["prompt"] = str(error)
     return "\n".join([plan.name, *(f"  {label:<9} {value}" for label, value in lines.items() if value)])
+
+
+def verdict(model: ServedModel, result: Comparison) -> str:
+    theirs = f"transformers{' with PEFT' * bool(model.adapter)} in {result.dtype}"
+    lines = [
+        f"  verify    {'ok' if result.agrees else 'FAILED'}: over {result.tokens} tokens, logprobs are on average",
+        f"{result.distance:.6f} from those of {theirs} (the limit is {result.limit})",
+    ]
+    if result.from_base is not None:
+        idle = ", so on this text the adapter does next to nothing" * (result.from_base <= 2 * result.distance)
+        lines.append(f"{result.from_base:.6f} from the bare base's{idle}")
+    return f"\n{'':12}".join(lines)

@@ -14,14 +14,18 @@ from gateway.api.app import create_app
 from gateway.cli import console, report
 from gateway.config.settings import Settings
 from gateway.core.errors import LoadError
+from gateway.service.live import LiveModels
+from gateway.service.model import ServedModel
 from gateway.service.registry import Registry
 
 log = logging.getLogger(__name__)
 
+_DESCRIBED = 50
+
 
 class _Server(uvicorn.Server):
-    def __init__(self, registry: Registry, api_key: str | None) -> None:
-        app = create_app(registry, api_key)
+    def __init__(self, registry: Registry, live: LiveModels, api_key: str | None) -> None:
+        app = create_app(registry, live, api_key)
         # Longer than the clients' own 5 s, or they would now and then reuse a connection just as it closes.
         timeouts = {"timeout_keep_alive": 75, "timeout_graceful_shutdown": 5}
         super().__init__(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", **timeouts))  # type: ignore[arg-type]
@@ -48,18 +52,17 @@ def listen(host: str, port: int, open_to_all: bool) -> socket.socket:
 
 
 async def serve(settings: Settings, listener: socket.socket, api_key: str | None) -> None:
-    registry = Registry(settings)
-    server = _Server(registry, api_key)
+    registry = Registry(settings, console.show_progress)
+    live = LiveModels(registry, on_load=lambda model: _describe([model]))
+    server = _Server(registry, live, api_key)
 
     async def load() -> None:
         try:
-            await registry.start(console.show_progress)
+            await live.run(on_start=lambda: _announce(registry, listener, bool(api_key)))
         except Exception:
             if not server.should_exit:  # else it failed because the server is stopping its engines
                 server.should_exit = True
                 raise
-        else:
-            _announce(registry, listener, bool(api_key))
 
     loading = asyncio.create_task(load())
     try:
@@ -71,15 +74,23 @@ async def serve(settings: Settings, listener: socket.socket, api_key: str | None
         await registry.close()
 
 
-def _announce(registry: Registry, listener: socket.socket, has_key: bool) -> None:
-    models = registry.models
-    for model in models:
+def _describe(models: list[ServedModel]) -> None:
+    for model in models[:_DESCRIBED]:
         log.info("%s", report.summary(model))
-    if unquantized := [model.plan.name for model in models if report.lacks_qlora_base(model)]:
+    if len(models) > _DESCRIBED:
+        log.info("and %d more models, which /v1/models lists", len(models) - _DESCRIBED)
+    if unquantized := [model.plan.name for model in models[:_DESCRIBED] if report.lacks_qlora_base(model)]:
         log.info("%s: %s", ", ".join(unquantized), report.QLORA_NOTE)
+
+
+def _announce(registry: Registry, listener: socket.socket, has_key: bool) -> None:
+    _describe(models := registry.models)
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+    if not models:
+        print(f"Serving at {url}. It has no model yet: put one in {registry.settings.adapters}", flush=True)
+        return
     body = {"model": models[0].plan.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 50}
     key = ' -H "Authorization: Bearer $GATEWAY_API_KEY"' if has_key else ""
     print(f"Serving at {url}. Try: curl {url}/chat/completions{key} -d {shlex.quote(json.dumps(body))}", flush=True)

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,53 +19,90 @@ log = logging.getLogger(__name__)
 class Named:
     name: str
     manifest: Manifest  # a folder or a hub id is given as `model`, even if it turns out to be an adapter
+    implied: bool = False  # the default model, which the user didn't name
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    reference: str  # a manifest's path, a folder's, or a hub id
+
+    @property
+    def is_manifest(self) -> bool:
+        return self.reference.lower().endswith(".toml")
+
+    def read(self) -> Named:
+        return Named(
+            self.name, read_manifest(Path(self.reference)) if self.is_manifest else Manifest(model=self.reference)
+        )
 
 
 def discover(settings: Settings) -> list[Named]:
-    found = [_from_argument(argument) for argument in settings.models]
-    if settings.adapters is not None:
-        if not settings.adapters.is_dir():
+    sources = from_arguments(settings)
+    if directory := adapters_directory(settings):
+        if settings.adapters and not directory.is_dir():
             raise LoadError(f"the adapters directory {settings.adapters} does not exist.")
-        found += _scan(settings.adapters)
-        if not found:
-            raise LoadError(f"{settings.adapters} holds no manifest and no PEFT folder. Add one, or name a model.")
-    elif not found and Path("adapters").is_dir():
-        found = _scan(Path("adapters"))
-    return found or [Named(DEFAULT_MODEL, Manifest(model=DEFAULT_MODEL))]
+        if first_file(directory, (ADAPTER_CONFIG, CONFIG)):
+            raise LoadError(
+                f"{directory} is itself a model. Name it as a MODEL, or give --adapters the folder above it."
+            )
+        for source in scan(directory, lambda source: source.read().manifest):
+            if source.is_manifest or holds_model(Path(source.reference)):
+                sources.append(source)
+            else:
+                log.warning("skipping %s", why_no_model(Path(source.reference)))
+    if not sources and not settings.adapters:
+        return [Named(DEFAULT_MODEL, Manifest(model=DEFAULT_MODEL), implied=True)]
+    return [source.read() for source in sources]
+
+
+def adapters_directory(settings: Settings) -> Path | None:
+    return (
+        settings.adapters.absolute() if settings.adapters else None if settings.models else Path("adapters").absolute()
+    )
+
+
+def from_arguments(settings: Settings) -> list[Source]:
+    return [_from_argument(argument) for argument in settings.models]
+
+
+def scan(directory: Path, read: Callable[[Source], Manifest | None]) -> list[Source]:
+    """Its manifests, and its folders. One that a manifest points into is served as that says, and not a second time."""
+    if not directory.is_dir():
+        return []
+    with os.scandir(directory) as listing:
+        entries = [entry for entry in listing if not entry.name.startswith(".") and entry.name != "examples"]
+    entries.sort(key=lambda entry: entry.name)
+    found = [Source(Path(entry.name).stem, entry.path) for entry in entries if entry.name.lower().endswith(".toml")]
+    references = [ref for source in found if (own := read(source)) for ref in (own.model, own.adapter) if ref]
+    used = {folder for ref in references for path in [Path(ref).resolve()] for folder in (path, *path.parents)}
+    folders = (entry for entry in entries if entry.is_dir() and not (used and Path(entry.path).resolve() in used))
+    return found + [Source(entry.name, entry.path) for entry in folders if not entry.name.lower().endswith(".toml")]
+
+
+def holds_model(folder: Path) -> bool:
+    return first_file(folder, (ADAPTER_CONFIG, CONFIG)) is not None
+
+
+def why_no_model(folder: Path) -> str:
+    inner = [path.parent for name in (CONFIG, ADAPTER_CONFIG) for path in folder.glob(f"*/{name}")]
+    # Of a trainer's checkpoints, the last: checkpoint-1000 comes after checkpoint-500.
+    last = max(inner, key=lambda path: ([*map(int, re.findall(r"\d+", path.name))], path.name), default=None)
+    fix = f"Did you mean {last}?" if last else "Name the folder that save_pretrained() wrote."
+    return f"{folder}: it has no {CONFIG} and no {ADAPTER_CONFIG}. {fix}"
 
 
 def default_name(reference: str) -> str:
     return Path(reference).name if Path(reference).is_absolute() else reference
 
 
-def _is_manifest(path: Path) -> bool:
-    return path.suffix.lower() == ".toml"
-
-
-def _from_argument(argument: str) -> Named:
+def _from_argument(argument: str) -> Source:
     name, separator, reference = argument.partition("=")
     if not separator or os.path.exists(argument):  # noqa: PTH110 (folders such as lr=1e-4 are common)
         name, reference = "", argument
     if not reference:
         raise LoadError(f"{argument!r} names no model. Write MODEL or NAME=MODEL.")
-    if _is_manifest(path := Path(reference)):
-        return Named(name or path.stem, read_manifest(path.expanduser()))
+    if reference.lower().endswith(".toml"):
+        return Source(name or Path(reference).stem, str(Path(reference).expanduser().absolute()))
     located = locate(reference, Path.cwd())
-    return Named(name or default_name(located), Manifest(model=located))
-
-
-def _scan(directory: Path) -> list[Named]:
-    if first_file(directory, (ADAPTER_CONFIG, CONFIG)):
-        raise LoadError(f"{directory} is itself a model. Name it as a MODEL, or give --adapters the folder above it.")
-    paths = sorted(path for path in directory.iterdir() if not path.name.startswith(".") and path.name != "examples")
-    found = [Named(path.stem, read_manifest(path)) for path in paths if _is_manifest(path)]
-    # A folder that a manifest points into is served as the manifest says, and not a second time.
-    used = [Path(ref).resolve() for entry in found for ref in (entry.manifest.model, entry.manifest.adapter) if ref]
-    for folder in paths:
-        if not folder.is_dir() or any(path.is_relative_to(folder.resolve()) for path in used):
-            continue
-        if first_file(folder, (ADAPTER_CONFIG, CONFIG)):
-            found.append(Named(folder.name, Manifest(model=str(folder.absolute()))))
-        else:
-            log.warning("skipping %s: it has no %s and no %s", folder, ADAPTER_CONFIG, CONFIG)
-    return found
+    return Source(name or default_name(located), located)

@@ -86,7 +86,9 @@ def read_manifest(path: Path) -> Manifest:
 def locate(reference: str, folder: Path) -> str:
     """The absolute path, if `reference` exists in `folder` or can only be a path; else itself, as a hub id."""
     path = _joined(folder, reference)
-    is_path = reference.startswith((".", "/", "~")) or reference.endswith("/") or reference.count("/") > 1
+    is_path = reference.startswith((".", "/", "~")) or reference.endswith("/")
+    if reference.count("/") > 1:  # else a hub id with a subfolder
+        is_path |= os.path.isdir(folder / reference.partition("/")[0])  # noqa: PTH112
     return str(path) if is_path or os.path.exists(path) else reference  # noqa: PTH110 (no error on a long name)
 
 

@@ -16,6 +16,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     adapters: Path | None = None
     hardware: Hardware = Hardware()
     memory_fraction: float | None = None  # of what is free after loading, for all KV caches; None: by device
+    adapter_bytes: int | None = None  # for each engine's pool; None: by the free memory
 
     # Defaults for what a manifest leaves out.
     device: str = "auto"

@@ -1,6 +1,7 @@
 """The messages between the front process and an engine's, each behind its length.
 
 Start-up goes Load, Progress…, Loaded, then Allocate, Ready. Caches are sized only when every base is in memory.
+From Loaded on, an Inspect gets an Inspected. A process that is sent a Score instead answers it, and is no engine.
 """
 
 import struct
@@ -9,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from gateway.core.generation import Event, GenerationRequest
-from gateway.core.specs import AdapterSpec, BaseSpec, Hardware, ModelInfo
+from gateway.core.specs import AdapterInfo, AdapterSpec, BaseSpec, Hardware, ModelInfo
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -18,20 +19,39 @@ class _Message(Struct, tag=True, array_like=True):
 
 class Load(_Message):
     base: BaseSpec
-    adapters: list[AdapterSpec]
     hardware: Hardware
 
 
 class Allocate(_Message):
     cache_bytes: int
+    adapter_bytes: int
+
+
+class Inspect(_Message):
+    adapters: list[AdapterSpec]
 
 
 class Submit(_Message):
     requests: list[GenerationRequest]
+    adapter: AdapterSpec | None = None  # where theirs is, should it not be in memory
 
 
 class Cancel(_Message):
     requests: list[int]
+
+
+class Score(_Message):
+    base: BaseSpec
+    adapter: AdapterSpec | None
+    ids: list[int]
+
+
+class Scored(_Message):
+    """The logprobs of transformers and PEFT."""
+
+    adapted: list[float]
+    bare: list[float]
+    dtype: str
 
 
 class Progress(_Message):
@@ -55,6 +75,10 @@ class Ready(_Message):
     graphs: bool
 
 
+class Inspected(_Message):
+    adapters: list[AdapterInfo | str]  # or why it can't be served
+
+
 class Failed(_Message):
     reason: str
 
@@ -63,8 +87,8 @@ class Step(_Message):
     events: list[Event]
 
 
-Command = Load | Allocate | Submit | Cancel
-Report = Progress | Log | Loaded | Ready | Failed | Step
+Command = Load | Allocate | Inspect | Submit | Cancel | Score
+Report = Progress | Log | Loaded | Ready | Inspected | Failed | Step | Scored
 
 LENGTH = struct.Struct("<I")
 commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)

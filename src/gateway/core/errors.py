@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+_LISTED = 100  # models in one message
+
 
 class LoadError(Exception):
     """A model, a manifest or the server itself can't be set up."""
@@ -45,8 +47,11 @@ class ModelNotFound(RequestError):
     status = 404
     code = "model_not_found"
 
-    def __init__(self, name: str, available: Iterable[str]) -> None:
-        super().__init__(f"The model {name!r} does not exist. Available models: {', '.join(available)}.", "model")
+    def __init__(self, name: str, available: Iterable[str], why: str | None = None) -> None:
+        names = list(available)
+        listed = ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED} more" if len(names) > _LISTED else "")
+        reason = f" Its files are there, but: {why}" if why else ""
+        super().__init__(f"The model {name!r} does not exist.{reason} Available models: {listed or 'none'}.", "model")
 
 
 class GenerationFailed(RequestError):
@@ -67,6 +72,11 @@ class StillLoading(RequestError):
 
     def __init__(self) -> None:
         super().__init__("The models are still loading. Try again shortly; /health answers 200 once they are ready.")
+
+
+class AdapterChanged(StillLoading):
+    def __init__(self, name: str, why: str) -> None:
+        RequestError.__init__(self, f"The files of {name!r} were replaced, and the new ones aren't served yet: {why}")
 
 
 def one_line(error: BaseException) -> str:

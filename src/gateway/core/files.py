@@ -1,10 +1,12 @@
 """Model folders and text files, as people save them."""
 
 import codecs
+import hashlib
 import json
+import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +49,38 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def first_file(folder: Path, names: tuple[str, ...]) -> Path | None:
     return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def stamp_of(files: Iterable[Path | str]) -> str:
+    """Changes when one of the files is written, replaced, added or removed. It reads none of them."""
+    marks = []
+    for path in files:
+        with suppress(OSError, ValueError):
+            status = os.stat(path)  # noqa: PTH116
+            marks.append((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return hashlib.blake2b(repr(marks).encode(), digest_size=12).hexdigest()
+
+
+def digest_of(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise LoadError(f"can't read {path}: {error.strerror}.") from None
+    return digest.hexdigest()
+
+
+def is_model_file(name: str) -> bool:
+    """A whole model's config, its weights, or a shard of them."""
+    return name == CONFIG or (
+        name.startswith(("model", "pytorch_model")) and name.endswith((".json", ".safetensors", ".bin"))
+    )
+
+
+def model_stamp(folder: Path) -> str:
+    return stamp_of(sorted(path for path in folder.iterdir() if is_model_file(path.name)))
 
 
 def is_adapter(folder: Path) -> bool:

@@ -9,11 +9,14 @@ Quantize = Literal["nf4", "fp4"]
 Backend = Literal["auto", "transformers"]
 KernelChoice = Literal["auto", "triton", "avx512_bf16", "avx512", "avx2", "reference"]
 
+DECODER_TYPES = ("llama", "mistral", "qwen2", "qwen3", "phi3")  # any other model_type runs on the fallback
+
 
 class BaseSpec(Struct, frozen=True, kw_only=True):
     """Models with equal specs share one engine."""
 
     path: str  # a local folder
+    stamp: str = ""  # of its files
     device: str = "auto"
     dtype: Dtype = "auto"
     quantize: Quantize | None = None
@@ -24,13 +27,23 @@ class BaseSpec(Struct, frozen=True, kw_only=True):
 
 class AdapterSpec(Struct, frozen=True):
     path: str
-    digest: str  # of its config and weights
+    stamp: str  # of its files, which must not change while they are read
+    tokens: int = 0  # in its own tokenizer, if that has more than the base's
+
+
+class AdapterInfo(Struct, frozen=True, kw_only=True):
+    """What an adapter holds, as far as its config and its tensors' shapes tell."""
+
+    contents: list[str]  # in words
+    vocab_size: int
+    virtual_tokens: int = 0  # that prompt tuning takes from the context
 
 
 class Hardware(Struct, frozen=True, kw_only=True):
     threads: int | None = None  # None: the cores that this process may use
     kernels: KernelChoice = "auto"
     graphs: bool = True
+    adapter_slots: int = 64  # how many adapters an engine may have in memory
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
@@ -45,4 +58,3 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     quantization: str | None
     vocab_size: int
     context_length: int
-    adapters: dict[str, str] = {}  # a short description, by digest

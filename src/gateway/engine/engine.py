@@ -4,6 +4,8 @@ import logging
 
 from gateway.core.errors import one_line
 from gateway.core.generation import Event, GenerationRequest
+from gateway.core.specs import AdapterSpec
+from gateway.engine.adapters import AdapterPool
 from gateway.engine.runner import Limits, Outcome, Runner
 from gateway.engine.scheduler import Scheduler
 from gateway.engine.sequence import Chunk
@@ -12,24 +14,36 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, runner: Runner, limits: Limits) -> None:
-        self.scheduler = Scheduler(limits, runner.release)
+    def __init__(self, runner: Runner, limits: Limits, adapters: AdapterPool) -> None:
+        self.scheduler, self.adapters = Scheduler(limits, runner.release), adapters
         self._runner = runner
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        """Whether a step would do anything. It may turn true by itself, when an adapter has loaded."""
+        return bool(self.scheduler.running or self.scheduler.waiting or self.adapters.has_news)
 
-    def submit(self, request: GenerationRequest) -> None:
-        self.scheduler.add(request)
+    def submit(self, request: GenerationRequest, adapter: AdapterSpec | None = None) -> None:
+        if adapter:
+            self.adapters.add(request, adapter)
+        else:
+            self.scheduler.add(request)
 
     def cancel(self, request_id: int) -> None:
         self.scheduler.remove(request_id)
+        self.adapters.remove(request_id)
 
     def step(self) -> list[Event]:
+        ready, events = self.adapters.advance() if self.adapters.has_news else ([], [])
+        for request in ready:
+            self.scheduler.add(request)
         chunks = self.scheduler.schedule()
         outcomes = self._run(chunks) if chunks else []
-        return [event for done in zip(chunks, outcomes, strict=True) if (event := self.scheduler.commit(*done))]
+        events += [event for done in zip(chunks, outcomes, strict=True) if (event := self.scheduler.commit(*done))]
+        for event in events:
+            if event.is_last:
+                self.adapters.remove(event.request)
+        return events
 
     def _run(self, chunks: list[Chunk]) -> list[Outcome]:
         try:

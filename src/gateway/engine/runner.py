@@ -1,9 +1,10 @@
 """What the engine asks of a model."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from gateway.core.generation import Logprobs
+from gateway.core.specs import AdapterInfo, AdapterSpec
 from gateway.engine.sequence import Chunk, Sequence
 
 
@@ -25,12 +26,31 @@ class Outcome:
     error: str | None = None
 
 
+class LoadedAdapter(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+class AdapterLoader(Protocol):
+    """Runs in a thread of its own, beside the steps. Both methods raise LoadError."""
+
+    def inspect(self, spec: AdapterSpec) -> AdapterInfo:
+        """Checks that the adapter fits its base, and is quick about it."""
+
+    def load(self, spec: AdapterSpec) -> LoadedAdapter: ...
+
+
 class Runner(Protocol):
     def allocate(self, memory: int) -> Limits:
         """Sets up a cache of at most `memory` bytes, in place of any earlier one."""
 
     def capture(self) -> bool:
         """After `allocate`, records CUDA graphs. Returns whether decode steps will use them."""
+
+    def install(self, digest: str, adapter: Any) -> None:
+        """From now on, requests may name this adapter, which its backend's `AdapterLoader` has made."""
+
+    def uninstall(self, digest: str) -> None: ...
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
         """One outcome for each chunk. A chunk may read pages that an earlier one in the list writes."""

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
-_ARENA_BYTES = 256 << 20
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -27,13 +26,20 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 class Arena:
     """Lays weights end to end, so that small ones share huge pages, and a prefetch runs on into the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, mapping_bytes: int) -> None:
+        self._mapping_bytes = mapping_bytes
         self._rest = torch.empty(0, dtype=torch.uint8)
+        self._used = 0
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._used + -self._used % _HUGE_PAGE
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         aligned = size + -size % 64
         if aligned > len(self._rest):
-            self._rest = lazy_zeros((max(aligned, _ARENA_BYTES),), torch.uint8)
+            self._rest, self._used = lazy_zeros((max(aligned, self._mapping_bytes),), torch.uint8), self.resident_bytes
         taken, self._rest = self._rest[:size], self._rest[aligned:]
+        self._used += aligned
         return taken.view(dtype).view(shape)

@@ -18,6 +18,7 @@ from gateway.kernels.protocol import (
     Kernels,
     LoraPart,
     Quantized,
+    Update,
     Weight,
 )
 from gateway.kernels.reference import ReferenceKernels
@@ -26,6 +27,7 @@ Probe = Callable[[Kernels], Tensor]
 
 # The largest error, as a share of the largest output.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+_SLOTS = 3
 
 
 class _Inputs:
@@ -45,13 +47,19 @@ class _Inputs:
     def activations(self, rows: int, width: int) -> Tensor:
         return self._kernels.buffer(rows, width).copy_(self.normal(rows, width))
 
-    def norm_weight(self, width: int) -> Tensor:
-        return (1 + self.normal(width) / 4).to(self._kernels.device)
+    def norm_weights(self, width: int) -> Tensor:
+        return (1 + self.normal(_SLOTS, width) / 4).to(self._kernels.device)
+
+    def weight(self, outputs: int, inputs: int, stored: torch.dtype | None, quantized: bool) -> Weight:
+        if not quantized:
+            return self.normal(outputs, inputs).to(stored or self._kernels.dtype)
+        codes = self.integers(256, outputs, inputs // 2).byte()
+        return Quantized(codes, self.normal(outputs, inputs // BLOCK_SIZE).abs(), self.normal(16))
 
 
 def batch_of(device: torch.device, rows: int, decodes_only: bool = False, **given: Tensor) -> Batch:
     """A batch with the `given` tensors, and zeros for the rest."""
-    names = ("tokens", "positions", "sequences", "slots", "page_tables", "cos", "sin")
+    names = ("positions", "sequences", "slots", "page_tables", "cos", "sin")
     host = {name: given.get(name, torch.zeros(rows, dtype=torch.int32)) for name in names}
     copies = HostRows(host["positions"], host["sequences"], host["slots"])
     return Batch(**{name: tensor.to(device) for name, tensor in host.items()}, host=copies, decodes_only=decodes_only)
@@ -66,18 +74,16 @@ def linear(
     quantized: bool = False,
     ranks: Sequence[int] = (),
 ) -> Tensor:
-    """Each of `ranks` is an adapter on a projection fused from three, of which some adapters skip the middle one."""
+    """Each of `ranks` is an adapter on a projection fused from three. Some skip the middle one, and rescale."""
     random = _Inputs(kernels)
-    weight: Weight = random.normal(outputs, inputs).to(stored or kernels.dtype)
-    if quantized:
-        codes = random.integers(256, outputs, inputs // 2).byte()
-        weight = Quantized(codes, random.normal(outputs, inputs // BLOCK_SIZE).abs(), random.normal(16))
+    weight = random.weight(outputs, inputs, stored, quantized)
     product = kernels.linear(weight, random.normal(outputs), slots=len(ranks) + 1)
     borders = [0, outputs // 2, 3 * outputs // 4, outputs]
     for slot, rank in enumerate(ranks, 1):
         spans = [(borders[i], borders[i + 1]) for i in range(0, 3, 1 + slot % 2) if borders[i] < borders[i + 1]]
         parts = [LoraPart(random.normal(rank, inputs), random.normal(b - a, rank), rank**-0.5, a) for a, b in spans]
-        product.set_lora(slot, parts)
+        affine = random.normal(outputs, 2) * torch.tensor([1, inputs**0.5]) if slot % 2 else None
+        product.set_update(slot, kernels.apart().pack(Update(parts, affine), outputs))
     slots = random.integers(len(ranks) + 1, rows)
     slots[rows // 2 :] = len(ranks)  # a long run too, as a prefill has
     out = random.activations(rows, outputs)
@@ -85,9 +91,11 @@ def linear(
     return out
 
 
-def lookup(kernels: Kernels, rows: int, vocabulary: int, width: int, stored: torch.dtype | None = None) -> Tensor:
+def lookup(
+    kernels: Kernels, rows: int, vocabulary: int, width: int, stored: torch.dtype | None = None, quantized: bool = False
+) -> Tensor:
     random = _Inputs(kernels)
-    table = kernels.linear(random.normal(vocabulary, width).to(stored or kernels.dtype))
+    table = kernels.linear(random.weight(vocabulary, width, stored, quantized))
     out = random.activations(rows, width)
     table.lookup(out, random.integers(vocabulary, rows).to(kernels.device))
     return out
@@ -96,7 +104,8 @@ def lookup(kernels: Kernels, rows: int, vocabulary: int, width: int, stored: tor
 def add_norm(kernels: Kernels, rows: int, width: int, add: bool = True) -> Tensor:
     random = _Inputs(kernels)
     out, residual, delta = (random.activations(rows, width) for _ in range(3))
-    kernels.add_norm(out, residual, delta if add else None, random.norm_weight(width), 1e-2)
+    batch = batch_of(kernels.device, rows, slots=random.integers(_SLOTS, rows))
+    kernels.add_norm(out, residual, delta if add else None, random.norm_weights(width), batch, 1e-2)
     return torch.cat([out, residual])
 
 
@@ -120,7 +129,7 @@ def attention(
     sequences, pages = len(steps[0]), max(map(sum, zip(*steps, strict=True))) // PAGE_SIZE + 1
     cache = kernels.cache(sequences * pages, heads).fill_(torch.nan)
     tables = random.shuffled(sequences * pages).view(sequences, pages)
-    norms = HeadNorms(random.norm_weight(heads.dim), random.norm_weight(heads.dim), 1e-2) if normed else None
+    norms = HeadNorms(random.norm_weights(heads.dim), random.norm_weights(heads.dim), 1e-2) if normed else None
     lengths, outputs = [0] * sequences, []
     for counts in steps:
         rows = [(s, lengths[s] + i) for s, count in enumerate(counts) for i in range(count)]
@@ -128,7 +137,9 @@ def attention(
         owners, positions = (torch.tensor(column, dtype=torch.int32) for column in zip(*rows, strict=True))
         angles = random.normal(len(rows), (rotated or heads.dim) // 2)
         columns = {"positions": positions, "sequences": owners, "cos": angles.cos(), "sin": angles.sin()}
-        batch = batch_of(kernels.device, len(rows), max(counts) == 1, page_tables=tables, **columns)
+        batch = batch_of(
+            kernels.device, len(rows), max(counts) == 1, page_tables=tables, slots=(owners + 1) % _SLOTS, **columns
+        )
         qkv = random.activations(len(rows), (heads.queries + 2 * heads.keys) * heads.dim)
         outputs.append(random.activations(len(rows), heads.queries * heads.dim))
         kernels.rope_cache(qkv, cache, batch, heads, norms)
@@ -163,6 +174,7 @@ def at_load(shape: ModelShape, long: bool = False) -> dict[str, list[Probe]]:
         "dense product": [
             functools.partial(product, rows=19),
             functools.partial(lookup, rows=5, vocabulary=70, width=48),
+            functools.partial(lookup, rows=5, vocabulary=70, width=128, quantized=True),
         ],
         "4-bit product": [functools.partial(product, rows=rows, quantized=True) for rows in (1, 5, 19, 70)],
         "LoRA": [functools.partial(product, rows=rows, ranks=(4, 48)) for rows in (19, 130)],

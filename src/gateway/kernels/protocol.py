@@ -6,7 +6,7 @@ step to step out of tensors. So a recorded step can be replayed on new inputs, a
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -27,7 +27,11 @@ class Quantized:
     def shape(self) -> tuple[int, int]:
         return self.codes.shape[0], 2 * self.codes.shape[1]
 
-    def __getitem__(self, outputs: slice) -> "Quantized":
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+    def __getitem__(self, outputs: slice | Tensor) -> "Quantized":
         return Quantized(self.codes[outputs], self.scales[outputs], self.table)
 
     def to(self, device: torch.device) -> "Quantized":
@@ -50,6 +54,17 @@ class LoraPart:
     b: Tensor  # [outputs of the part, rank]
     scale: float
     offset: int = 0
+
+
+@dataclass(frozen=True)
+class Update:
+    """What an adapter makes of a product's output: `gain * (output + parts) + shift`. It has at least one part."""
+
+    parts: Sequence[LoraPart]
+    affine: Tensor | None = None  # float32 [outputs, 2]: the gain, for DoRA, and the shift, for trained biases
+
+
+PackedUpdate = Any  # in the layout of the kernels that made it
 
 
 @dataclass(frozen=True)
@@ -81,7 +96,6 @@ class HostRows:
 class Batch:
     """One step's rows. A sequence's rows are adjacent and in order."""
 
-    tokens: Tensor  # int32 [rows]
     positions: Tensor  # int32 [rows]
     sequences: Tensor  # int32 [rows]: the row's line of `page_tables`
     slots: Tensor  # int32 [rows]: the row's adapter; slot 0 is the bare base
@@ -93,20 +107,23 @@ class Batch:
 
 
 class Linear(Protocol):
-    def set_lora(self, slot: int, parts: Sequence[LoraPart]) -> None:
-        """Replaces what `slot` adds. Recorded steps see the change."""
+    shape: tuple[int, int]  # outputs, inputs
+    bias: Tensor | None
+
+    def set_update(self, slot: int, update: PackedUpdate | None) -> None:
+        """Quick, for it runs between steps. Recorded steps see the change."""
 
     def apply(self, out: Tensor, x: Tensor, batch: Batch | None = None) -> None:
-        """out = x @ weight.T + bias + each row's LoRA"""
+        """out = x @ weight.T + bias, and then each row's update"""
 
     def lookup(self, out: Tensor, ids: Tensor) -> None:
-        """out = weight[ids], for a dense weight"""
+        """out = weight[ids]. Any thread may call it."""
 
 
 class Kernels(Protocol):
     """`out`, `x` and the other activations come from `buffer`, whole or cut to their first rows.
 
-    Norm weights are float32, on `device`.
+    A norm's weights are float32 [slots, width], on `device`.
     """
 
     name: str
@@ -114,10 +131,19 @@ class Kernels(Protocol):
     dtype: torch.dtype  # of the cache and the adapters. Activations may be wider.
     graph_rows: tuple[int, ...]  # if `capture` is costly, the sizes of decode step worth it; else empty
 
+    @property
+    def held_bytes(self) -> int:
+        """By what `linear` and `pack` have made."""
+
+    def apart(self) -> Self:
+        """The same kernels, for another thread to make one adapter's weights with. Those are freed together."""
+
     def buffer(self, rows: int, width: int) -> Tensor: ...
 
     def linear(self, weight: Weight, bias: Tensor | None = None, slots: int = 1) -> Linear:
         """Copies a weight into the device's own layout. A dense one has `dtype`, or any under float32."""
+
+    def pack(self, update: Update, outputs: int) -> PackedUpdate: ...
 
     def page_bytes(self, heads: Heads) -> int:
         """The size of one page of one layer."""
@@ -125,8 +151,10 @@ class Kernels(Protocol):
     def cache(self, pages: int, heads: Heads) -> Tensor:
         """One layer's pages, in a layout that only these kernels read."""
 
-    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> None:
-        """residual += delta; out = rms_norm(residual) * weight"""
+    def add_norm(
+        self, out: Tensor, residual: Tensor, delta: Tensor | None, weights: Tensor, batch: Batch, eps: float
+    ) -> None:
+        """residual += delta; out = rms_norm(residual) * weights[the row's slot]"""
 
     def rope_cache(self, qkv: Tensor, cache: Tensor, batch: Batch, heads: Heads, norms: HeadNorms | None) -> None:
         """Rotates the queries in place, and writes the rotated keys and the values to their pages."""

@@ -1,13 +1,26 @@
 """The kernels in plain torch. They define what the others must compute, and run where no others do."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from gateway.kernels.host_memory import lazy_zeros
-from gateway.kernels.protocol import PAGE_SIZE, Batch, HeadNorms, Heads, HostRows, LoraPart, Quantized, Weight
+from gateway.kernels.protocol import (
+    PAGE_SIZE,
+    Batch,
+    HeadNorms,
+    Heads,
+    HostRows,
+    LoraPart,
+    PackedUpdate,
+    Quantized,
+    Update,
+    Weight,
+)
 
 _CPU_WIDENED, _GPU_WIDENED = 1 << 19, 1 << 25  # weights at once; on a CPU, few enough to stay in its caches
 _GATHERED_KEYS = 1 << 15  # positions that one call of attention copies out of their pages
@@ -38,8 +51,8 @@ def _attention_groups(host: HostRows) -> Iterator[tuple[slice, int, int]]:
     yield slice(start, len(positions)), count, longest
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x.float(), weight.shape, weight, eps)
+def _rms_norm(x: Tensor, weights: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(x.float(), x.shape[-1:], eps=eps) * weights
 
 
 def _rotate(x: Tensor, batch: Batch) -> Tensor:
@@ -53,28 +66,28 @@ def _split(qkv: Tensor, heads: Heads) -> Sequence[Tensor]:
 
 
 class ReferenceLinear:
-    def __init__(self, weight: Weight, bias: Tensor | None, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, weight: Weight, bias: Tensor | None, device: torch.device) -> None:
         self._weight = weight.to(device) if isinstance(weight, Quantized) else weight.to(device, copy=True)
-        self._bias = None if bias is None else bias.to(device, copy=True)
-        self._device, self._dtype = device, dtype
-        self._loras: dict[int, list[LoraPart]] = {}
+        self.shape = weight.shape[0], weight.shape[1]
+        self.bias = None if bias is None else bias.to(device, copy=True)
+        self._device = device
+        self._updates: dict[int, PackedUpdate] = {}
 
-    def set_lora(self, slot: int, parts: Sequence[LoraPart]) -> None:
-        def stored(tensor: Tensor) -> Tensor:
-            return tensor.to(self._device, self._dtype, copy=True)
-
-        self._loras[slot] = [LoraPart(stored(part.a), stored(part.b), part.scale, part.offset) for part in parts]
+    def set_update(self, slot: int, update: PackedUpdate | None) -> None:
+        self._updates.pop(slot, None)
+        if update is not None:
+            self._updates[slot] = update
 
     def apply(self, out: Tensor, x: Tensor, batch: Batch | None = None) -> None:
         self._multiply(out, x)
-        if self._bias is not None:
-            out += self._bias
+        if self.bias is not None:
+            out += self.bias
         if batch:
-            self._add_loras(out, x, batch)
+            self._update(out, x, batch)
 
     def lookup(self, out: Tensor, ids: Tensor) -> None:
-        assert isinstance(self._weight, Tensor)
-        out.copy_(self._weight.index_select(0, ids))
+        weight = self._weight
+        out.copy_(weight[ids].decode() if isinstance(weight, Quantized) else weight.index_select(0, ids))
 
     def _multiply(self, out: Tensor, x: Tensor) -> None:
         if isinstance(self._weight, Tensor) and self._weight.dtype == x.dtype:
@@ -87,11 +100,14 @@ class ReferenceLinear:
             dense = block.decode() if isinstance(block, Quantized) else block
             out[:, start : start + step] = functional.linear(x, dense.to(x.dtype))
 
-    def _add_loras(self, out: Tensor, x: Tensor, batch: Batch) -> None:
-        for slot, rows in _runs(batch.host.slots) if self._loras else ():
-            for part in self._loras.get(slot, ()):
-                update = x[rows] @ part.a.to(x.dtype).T @ part.b.to(x.dtype).T
-                out[rows, part.offset : part.offset + len(part.b)].add_(update, alpha=part.scale)
+    def _update(self, out: Tensor, x: Tensor, batch: Batch) -> None:
+        for slot, rows in _runs(batch.host.slots) if self._updates else ():
+            update: Update = self._updates.get(slot) or Update(())
+            for part in update.parts:
+                added = x[rows] @ part.a.to(x.dtype).T @ part.b.to(x.dtype).T
+                out[rows, part.offset : part.offset + len(part.b)].add_(added, alpha=part.scale)
+            if update.affine is not None:
+                out[rows] = out[rows] * update.affine[:, 0] + update.affine[:, 1]
 
 
 class ReferenceKernels:
@@ -99,15 +115,30 @@ class ReferenceKernels:
     graph_rows: tuple[int, ...] = ()
 
     def __init__(self, device: torch.device, dtype: torch.dtype, activations: torch.dtype | None = None) -> None:
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self.held_bytes = device, dtype, 0
         # torch's 16-bit products are very slow on most CPUs, so there the weights are widened.
         self._activations = activations or (torch.float32 if device.type == "cpu" else dtype)
+
+    def apart(self) -> Self:
+        own = copy.copy(self)
+        own.held_bytes = 0
+        return own
 
     def buffer(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, width, dtype=self._activations, device=self.device)
 
     def linear(self, weight: Weight, bias: Tensor | None = None, slots: int = 1) -> ReferenceLinear:
-        return ReferenceLinear(weight, bias, self.device, self.dtype)
+        self.held_bytes += weight.nbytes
+        return ReferenceLinear(weight, bias, self.device)
+
+    def pack(self, update: Update, outputs: int) -> PackedUpdate:
+        parts = [LoraPart(self._hold(part.a), self._hold(part.b), part.scale, part.offset) for part in update.parts]
+        return Update(parts, None if update.affine is None else self._hold(update.affine, torch.float32))
+
+    def _hold(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        held = tensor.to(self.device, dtype or self.dtype, copy=True).contiguous()
+        self.held_bytes += held.nbytes
+        return held
 
     def page_bytes(self, heads: Heads) -> int:
         return PAGE_SIZE * 2 * heads.keys * heads.dim * self.dtype.itemsize
@@ -118,16 +149,18 @@ class ReferenceKernels:
             return lazy_zeros(shape, self.dtype)
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
-    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> None:
+    def add_norm(
+        self, out: Tensor, residual: Tensor, delta: Tensor | None, weights: Tensor, batch: Batch, eps: float
+    ) -> None:
         if delta is not None:
             residual += delta
-        out.copy_(_rms_norm(residual, weight, eps))
+        out.copy_(_rms_norm(residual, weights.index_select(0, batch.slots), eps))
 
     def rope_cache(self, qkv: Tensor, cache: Tensor, batch: Batch, heads: Heads, norms: HeadNorms | None) -> None:
         queries, keys, values = _split(qkv, heads)
         if norms:
-            queries.copy_(_rms_norm(queries, norms.query, norms.eps))
-            keys.copy_(_rms_norm(keys, norms.key, norms.eps))
+            queries.copy_(_rms_norm(queries, norms.query.index_select(0, batch.slots)[:, None], norms.eps))
+            keys.copy_(_rms_norm(keys, norms.key.index_select(0, batch.slots)[:, None], norms.eps))
         queries.copy_(_rotate(queries, batch))
         keys.copy_(_rotate(keys, batch))
         pages = batch.page_tables[batch.sequences, batch.positions // PAGE_SIZE]

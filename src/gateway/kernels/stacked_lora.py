@@ -1,7 +1,9 @@
 """The LoRAs of a fused projection's parts as one: `b(scales * a(x))`."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -20,24 +22,27 @@ class StackedLora:
     starts: Tensor  # int32 [panels]: the first of a panel's `width` ranks
 
 
-def stack(parts: Sequence[LoraPart], outputs: int, panel: int, multiple: int) -> StackedLora:
+def stack(parts: Sequence[LoraPart], outputs: int, panel: int, multiple: int, dtype: torch.dtype) -> StackedLora:
     """The rank, the width and the starts are multiples of `multiple`."""
-    a = torch.cat([part.a for part in parts])
-    scales = torch.cat([torch.full((len(part.a),), float(part.scale)) for part in parts])
-    padding = -len(a) % multiple
-    rank, panels = len(a) + padding, -(-outputs // panel)
-    b = torch.zeros(outputs, rank)
-    starts, ends = torch.full((panels,), rank), torch.zeros(panels, dtype=torch.int64)
-    column = 0
-    for part in parts:
-        rows, columns = part.b.shape
-        b[part.offset : part.offset + rows, column : column + columns] = part.b
-        touched = slice(part.offset // panel, -(-(part.offset + rows) // panel))
-        starts[touched] = starts[touched].clamp(max=column - column % multiple)
-        ends[touched] = column + columns
-        column += columns
-    width = int((ends - starts).max())
+    ranks = [len(part.a) for part in parts]
+    padding = -sum(ranks) % multiple
+    rank, panels = sum(ranks) + padding, -(-outputs // panel)
+    columns = list(accumulate(ranks, initial=0))
+    starts, ends = [rank] * panels, [0] * panels
+    for part, (first, end) in zip(parts, pairwise(columns), strict=True):
+        for touched in range(part.offset // panel, -(-(part.offset + len(part.b)) // panel)):
+            starts[touched], ends[touched] = min(starts[touched], first - first % multiple), end
+    width = max(map(operator.sub, ends, starts))
     width += -width % multiple
-    starts = starts.clamp(max=rank - width)
-    b = b.gather(1, starts.repeat_interleave(panel)[:outputs, None] + torch.arange(width))
-    return StackedLora(pad(a, (0, 0, 0, padding)), pad(scales, (0, padding)), b, starts.int())
+    starts = [min(start, rank - width) for start in starts]
+
+    b = torch.zeros(outputs, width, dtype=dtype)
+    for part, first in zip(parts, columns, strict=False):
+        row, end = part.offset, part.offset + len(part.b)
+        for start, alike in groupby(starts[row // panel : -(-end // panel)]):
+            stop = min(end, (row // panel + len(list(alike))) * panel)
+            b[row:stop, first - start : first - start + len(part.a)] = part.b[row - part.offset : stop - part.offset]
+            row = stop
+    a = pad(torch.cat([part.a.to(dtype) for part in parts]), (0, 0, 0, padding))
+    scales = [float(part.scale) for part in parts for _ in range(len(part.a))] + [0.0] * padding
+    return StackedLora(a, torch.tensor(scales), b, torch.tensor(starts, dtype=torch.int32))

@@ -63,20 +63,19 @@ class Decoder:
     head: Linear
 
     def forward(self, batch: Batch, x: Activations, caches: list[Tensor]) -> None:
-        """Leaves in `x.hidden` what the head turns into logits."""
+        """From the tokens' embeddings in `x.residual`, to what the head turns into logits in `x.hidden`."""
         kernels, heads, eps = self.kernels, self.shape.heads, self.shape.eps
-        self.embedding.lookup(x.residual, batch.tokens)
         delta = None
         for layer, cache, window in zip(self.layers, caches, self.shape.windows, strict=True):
-            kernels.add_norm(x.hidden, x.residual, delta, layer.attention_norm, eps)
+            kernels.add_norm(x.hidden, x.residual, delta, layer.attention_norm, batch, eps)
             layer.qkv.apply(x.qkv, x.hidden, batch)
             kernels.rope_cache(x.qkv, cache, batch, heads, layer.head_norms)
             kernels.attention(x.attended, x.qkv, cache, batch, heads, window)
             layer.output.apply(x.delta, x.attended, batch)
 
-            kernels.add_norm(x.hidden, x.residual, x.delta, layer.mlp_norm, eps)
+            kernels.add_norm(x.hidden, x.residual, x.delta, layer.mlp_norm, batch, eps)
             layer.gate_up.apply(x.gate_up, x.hidden, batch)
             kernels.gated(x.gated, x.gate_up)
             layer.down.apply(x.delta, x.gated, batch)
             delta = x.delta
-        kernels.add_norm(x.hidden, x.residual, delta, self.norm, eps)
+        kernels.add_norm(x.hidden, x.residual, delta, self.norm, batch, eps)

@@ -11,6 +11,7 @@ from gateway.core.errors import one_line
 from gateway.engine.sequence import Chunk
 from gateway.runtime.decoder import Activations, Decoder
 from gateway.runtime.inputs import StepInputs
+from gateway.runtime.table import Table, runs
 from gateway.runtime.transfer import wait
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class Forward:
             self._graphs.clear()
         return bool(self._graphs)
 
-    def run(self, chunks: list[Chunk], slots: list[int]) -> Tensor:
+    def run(self, chunks: list[Chunk], slots: list[int], embeddings: list[Table | None]) -> Tensor:
         """The final hidden state of each of the chunks' tokens, in order, and then of any padding."""
         rows = sum(chunk.end - chunk.start for chunk in chunks)
         decodes_only = rows == len(chunks)
@@ -51,8 +52,19 @@ class Forward:
         else:
             step = self._recording(rows)
         self._inputs.fill(chunks, slots, rows, self._spare_page)
+        self._embed(chunks, embeddings, rows)
         step()
         return self._activations.hidden
+
+    def _embed(self, chunks: list[Chunk], tables: list[Table | None], rows: int) -> None:
+        residual, tokens, base = self._activations.residual, self._inputs.tokens[:rows], self._decoder.embedding
+        if not any(tables):
+            base.lookup(residual[:rows], tokens)
+            return
+        base.lookup(residual[:rows], tokens.clamp(max=base.shape[0] - 1))  # an adapter may have more tokens
+        for table, span in runs(tables, [chunk.end - chunk.start for chunk in chunks]):
+            if table:
+                table.lookup(residual[span], tokens[span])
 
     def _recording(self, rows: int) -> Callable[[], None]:
         step = self._recordings.pop(rows, None) or self._kernels.capture(self._step(rows, decodes_only=False))

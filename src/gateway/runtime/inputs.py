@@ -20,12 +20,13 @@ class StepInputs:
         self._host_tables = pinned(torch.zeros(sequences + 1, pages, dtype=torch.int32), device)  # one for padding
         self._rows, self._tables = self._host_rows.to(device), self._host_tables.to(device)  # on a CPU, the same ones
         self._cos, self._sin = torch.zeros(2, rows, rope.frequencies.shape[1], device=device)
+        self.tokens = self._rows[_TOKENS]
 
     def batch(self, rows: int, decodes_only: bool = False) -> Batch:
-        tokens, positions, sequences, slots, _ = self._rows[:, :rows]
+        _, positions, sequences, slots, _ = self._rows[:, :rows]
         host = HostRows(*self._host_rows[_POSITIONS:_LONG_ROPE, :rows])
         angles = self._cos[:rows], self._sin[:rows]
-        return Batch(tokens, positions, sequences, slots, self._tables, *angles, host, decodes_only)
+        return Batch(positions, sequences, slots, self._tables, *angles, host, decodes_only)
 
     def fill(self, chunks: list[Chunk], slots: list[int], rows: int, spare_page: int) -> None:
         """Rows beyond the chunks' are padding, and write to `spare_page`."""

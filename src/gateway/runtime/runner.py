@@ -1,6 +1,8 @@
 """Runs the engine's steps on our decoder."""
 
 import functools
+import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -8,10 +10,12 @@ from torch import Tensor
 from gateway.engine.runner import Limits, Outcome
 from gateway.engine.sequence import Chunk, Sequence
 from gateway.kernels.protocol import PAGE_SIZE
+from gateway.runtime.adapter import Adapter
 from gateway.runtime.decoder import Activations, Decoder
 from gateway.runtime.forward import Forward
 from gateway.runtime.inputs import StepInputs
 from gateway.runtime.outcomes import LOGIT_ROWS, Readout
+from gateway.runtime.table import Table, runs
 from gateway.runtime.transfer import upload
 
 # A CPU's products are at full speed well below its number of rows, and a longer step would only delay the decodes.
@@ -20,10 +24,11 @@ _STEP_SEQUENCES = 128
 
 
 class DecoderRunner:
-    def __init__(self, decoder: Decoder, slots: dict[str, int]) -> None:
-        """`slots` gives each adapter's, by digest."""
+    def __init__(self, decoder: Decoder) -> None:
         kernels, shape = decoder.kernels, decoder.shape
-        self._decoder, self._kernels, self._slots = decoder, kernels, slots
+        self._decoder, self._kernels = decoder, kernels
+        self._slots: dict[str | None, int] = {None: 0}  # by digest
+        self._adapters = {0: Adapter()}  # by slot
         self._step_tokens = _CPU_STEP_TOKENS if kernels.device.type == "cpu" else _GPU_STEP_TOKENS
         self._longest = -(-shape.context_length // PAGE_SIZE)  # in pages
         self._inputs = StepInputs(self._step_tokens, _STEP_SEQUENCES, self._longest, shape.rope, kernels.device)
@@ -47,42 +52,58 @@ class DecoderRunner:
     def capture(self) -> bool:
         return self._forward.capture(self._kernels.graph_rows)
 
+    def install(self, digest: str, adapter: Adapter) -> None:
+        slot = self._slots[digest] = next(free for free in range(len(self._decoder.norm)) if free not in self._adapters)
+        self._adapters[slot] = adapter
+        adapter.enter(slot)
+
+    def uninstall(self, digest: str) -> None:
+        slot = self._slots.pop(digest)
+        self._adapters.pop(slot).leave(slot)
+
     @torch.inference_mode()
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
         outcomes = {chunk: Outcome() for chunk in chunks}
-        # An adapter's weights are read once for each run of its rows.
-        ordered = sorted(chunks, key=self._slot)
-        hidden = self._forward.run(ordered, [self._slot(chunk) for chunk in ordered])
+        slots = {chunk: self._slots[chunk.sequence.request.adapter] for chunk in chunks}
+        adapters = {chunk: self._adapters[slot] for chunk, slot in slots.items()}
+        # An adapter's weights are read once for each run of its rows, and those on the base's head sample together.
+        ordered = sorted(chunks, key=lambda chunk: (adapters[chunk].head is not None, slots[chunk]))
+        hidden = self._forward.run(ordered, [slots[c] for c in ordered], [adapters[c].embedding for c in ordered])
 
         readout = Readout(self._kernels.device, self._kernels.dtype)
-        last_rows, sampled, row = [], [], 0
+        last_rows, sampled, heads, row = [], [], [], 0
         for chunk in ordered:
             offset, row = row - chunk.start, row + chunk.end - chunk.start  # position + offset = row
             if wanted := chunk.sequence.unscored:
                 positions = range(wanted.start, min(wanted.stop, chunk.end))
-                readout.score(
-                    outcomes[chunk], chunk.sequence, positions, functools.partial(self._logits_at, hidden, offset)
-                )
+                logits_at = functools.partial(self._logits_at, hidden, adapters[chunk].head, offset)
+                readout.score(outcomes[chunk], chunk.sequence, positions, logits_at)
             if chunk.samples:
                 last_rows.append(row - 1)
                 sampled.append((chunk.sequence, outcomes[chunk]))
+                heads.append(adapters[chunk].head)
         for start in range(0, len(sampled), LOGIT_ROWS):
             part = slice(start, start + LOGIT_ROWS)
-            readout.sample(sampled[part], self._logits_of(hidden[upload(last_rows[part], hidden.device)]))
+            for rows, logits in self._logits_of(hidden[upload(last_rows[part], hidden.device)], heads[part]):
+                readout.sample(sampled[part][rows], logits)
         readout.finish()
         return list(outcomes.values())
 
     def release(self, sequence: Sequence) -> None:
         """All of a sequence's state is in its pages."""
 
-    def _slot(self, chunk: Chunk) -> int:
-        adapter = chunk.sequence.request.adapter
-        return self._slots[adapter] if adapter else 0
+    def _logits_at(self, hidden: Tensor, head: Table | None, offset: int, positions: range) -> Tensor:
+        rows = hidden[positions.start + offset : positions.stop + offset]
+        return next(self._logits_of(rows, [head] * len(rows)))[1]
 
-    def _logits_at(self, hidden: Tensor, offset: int, positions: range) -> Tensor:
-        return self._logits_of(hidden[positions.start + offset : positions.stop + offset])
-
-    def _logits_of(self, hidden: Tensor) -> Tensor:
-        logits = self._logits[: len(hidden)]
-        self._decoder.head.apply(logits, self._chosen[: len(hidden)].copy_(hidden))
-        return logits
+    def _logits_of(self, hidden: Tensor, heads: list[Table | None]) -> Iterator[tuple[slice, Tensor]]:
+        """For each run of rows with one head, over its own vocabulary: so none can sample another's added token."""
+        hidden, shared = self._chosen[: len(hidden)].copy_(hidden), self._logits[: len(hidden)]
+        if any(not head or head.weight is self._decoder.head for head in heads):
+            self._decoder.head.apply(shared, hidden)
+        for head, rows in runs(heads, itertools.repeat(1)):
+            product = shared[rows]
+            if head and head.weight is not self._decoder.head:
+                product = self._kernels.buffer(len(product), head.weight.shape[0])
+                head.weight.apply(product, hidden[rows])
+            yield rows, head.logits(hidden[rows], product) if head else product

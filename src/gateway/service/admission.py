@@ -18,7 +18,9 @@ MAX_IDS = 4_000_000  # the engine holds a copy for each choice
 
 
 async def admit(model: ServedModel, call: Call) -> Generation:
-    model.engine.check_running()
+    """`model` is from `Registry.hold`."""
+    assert model.copy or not model.adapter
+    model.base.engine.check_running()
     if len(call.prompts) * call.n > MAX_CHOICES:
         raise RequestError(f"A request may ask for {MAX_CHOICES} choices at most (prompts times `n`). Split it.", "n")
     _check_ids(model, call.logit_bias, "logit_bias")
@@ -75,9 +77,9 @@ def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
         "score_prompt": call.score_prompt,
     }
     echo = _echo(model.text.tokenizer, prompt, ids) if call.echo else None
-    adapter = model.plan.adapter.digest if model.plan.adapter else None
+    adapter = model.copy.digest if model.copy else None
     requests = [
-        GenerationRequest(model.engine.new_id(), ids, SamplingParams(**given, seed=_seed(seed, index)), adapter)
+        GenerationRequest(model.base.engine.new_id(), ids, SamplingParams(**given, seed=_seed(seed, index)), adapter)
         for index in range(call.n)
     ]
     return [Choice(request, model.text.tokenizer, stops, echo, call.show_special_tokens) for request in requests]
@@ -105,6 +107,6 @@ def _seed(seed: int | None, index: int) -> int:
 
 
 def _check_ids(model: ServedModel, ids: Iterable[int], param: str) -> None:
-    size = model.info.vocab_size
+    size = model.vocab_size
     if (bad := next((token for token in ids if not 0 <= token < size), None)) is not None:
         raise RequestError(f"`{param}` has the token id {bad}, but this model's ids run from 0 to {size - 1}.", param)

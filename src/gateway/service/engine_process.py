@@ -8,15 +8,18 @@ import os
 import signal
 import socket
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from gateway.core import channel
 from gateway.core.errors import EngineStopped, LoadError
 from gateway.core.generation import Event, GenerationRequest
-from gateway.core.specs import AdapterSpec, BaseSpec, Hardware
+from gateway.core.specs import AdapterInfo, AdapterSpec, BaseSpec, Hardware
 
 log = logging.getLogger(__name__)
 
+R = TypeVar("R", bound=channel.Report)
 Listener = Callable[[Event | EngineStopped], None]
 
 # After a step, OpenMP's threads spin for the next. By default they do so for milliseconds, on cores that the front
@@ -35,7 +38,9 @@ class EngineProcess:
         self._process, self._reader, self._writer = process, reader, writer
         self._listeners: dict[int, Listener] = {}
         self._ids = itertools.count()
-        self._relay: asyncio.Task[None] | None = None
+        self._replies: deque[asyncio.Future[channel.Report | None]] = deque()  # in the order of the questions
+        self._on_progress: Callable[[int, int], None] = lambda done, total: None
+        self._relay = asyncio.create_task(self._relay_reports())
 
     @classmethod
     async def spawn(cls, name: str) -> "EngineProcess":
@@ -54,22 +59,24 @@ class EngineProcess:
     def pid(self) -> int:
         return self._process.pid
 
-    async def load(
-        self, base: BaseSpec, adapters: list[AdapterSpec], hardware: Hardware, on_progress: Callable[[int, int], None]
-    ) -> channel.Loaded:
-        self._send(channel.Load(base, adapters, hardware))
-        while isinstance(report := await self._receive(), channel.Progress):
-            on_progress(report.done, report.total)
-        if not isinstance(report, channel.Loaded):
-            raise await self._failure(report)
-        return report
+    @property
+    def idle(self) -> bool:
+        return not self._listeners and not self._replies
 
-    async def allocate(self, cache_bytes: int) -> channel.Ready:
-        self._send(channel.Allocate(cache_bytes))
-        if not isinstance(report := await self._receive(), channel.Ready):
-            raise await self._failure(report)
-        self._relay = asyncio.create_task(self._relay_events())
-        return report
+    async def load(self, base: BaseSpec, hardware: Hardware, on_progress: Callable[[int, int], None]) -> channel.Loaded:
+        self._on_progress = on_progress
+        return await self._ask(channel.Load(base, hardware), channel.Loaded)
+
+    async def allocate(self, cache_bytes: int, adapter_bytes: int) -> channel.Ready:
+        return await self._ask(channel.Allocate(cache_bytes, adapter_bytes), channel.Ready)
+
+    async def inspect(self, adapters: list[AdapterSpec]) -> list[AdapterInfo | str]:
+        """For each, what it holds, or why it can't be served. Any time after `load`."""
+        return (await self._ask(channel.Inspect(adapters), channel.Inspected)).adapters
+
+    async def score(self, order: channel.Score) -> channel.Scored:
+        """In place of `load`."""
+        return await self._ask(order, channel.Scored)
 
     def new_id(self) -> int:
         return next(self._ids)
@@ -78,22 +85,36 @@ class EngineProcess:
         if self.stopped:
             raise EngineStopped(self.stopped)
 
-    def submit(self, requests: list[GenerationRequest], listener: Listener) -> None:
+    def submit(self, requests: list[GenerationRequest], adapter: AdapterSpec | None, listener: Listener) -> None:
         self.check_running()
         self._listeners.update(dict.fromkeys((request.id for request in requests), listener))
-        self._send(channel.Submit(requests))
+        self._send(channel.Submit(requests, adapter))
 
     def cancel(self, ids: Iterable[int]) -> None:
         """Does nothing for a request that has ended."""
         if live := [request_id for request_id in ids if self._listeners.pop(request_id, None)]:
             self._send(channel.Cancel(live))
 
-    async def close(self) -> None:
+    def kill(self) -> None:
         self._stop("The server is shutting down.")
         self._writer.close()
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
+
+    async def close(self) -> None:
+        self.kill()
         await self._process.wait()
+
+    async def _ask(self, command: channel.Command, kind: type[R]) -> R:
+        report = None
+        if not self._relay.done():
+            self._replies.append(reply := asyncio.get_running_loop().create_future())
+            self._send(command)
+            report = await reply
+        if isinstance(report, kind):
+            return report
+        reason = report.reason if isinstance(report, channel.Failed) else await self._how_it_ended()
+        raise LoadError(f"can't load {self.name}: {reason}")
 
     def _send(self, command: channel.Command) -> None:
         if not self._writer.is_closing():
@@ -102,36 +123,46 @@ class EngineProcess:
     async def _receive(self) -> channel.Report | None:
         """None once the process has ended."""
         try:
-            while True:
-                (size,) = channel.LENGTH.unpack(await self._reader.readexactly(channel.LENGTH.size))
-                report = channel.reports.decode(await self._reader.readexactly(size))
-                if not isinstance(report, channel.Log):
-                    return report
-                log.log(report.level, "%s: %s", self.name, report.text)
+            (size,) = channel.LENGTH.unpack(await self._reader.readexactly(channel.LENGTH.size))
+            return channel.reports.decode(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, ConnectionError):
             return None
 
-    async def _relay_events(self) -> None:
-        while isinstance(report := await self._receive(), channel.Step):
-            for event in report.events:
-                listener = (
-                    self._listeners.pop(event.request, None) if event.is_last else self._listeners.get(event.request)
-                )
-                if listener:
-                    listener(event)
-        if not self.stopped:
+    async def _relay_reports(self) -> None:
+        served = False
+        while report := await self._receive():
+            match report:
+                case channel.Step(events):
+                    self._deliver(events)
+                case channel.Log(level, text):
+                    log.log(level, "%s: %s", self.name, text)
+                case channel.Progress(done, total):
+                    self._on_progress(done, total)
+                case _:
+                    served |= isinstance(report, channel.Ready)
+                    self._reply(report)
+        if served and not self.stopped:
             self._stop(f"The engine of {self.name} has stopped. Restart the server.")
             log.error("%s: %s", self.name, await self._how_it_ended())
+        while self._replies:
+            self._reply(None)
+
+    def _deliver(self, events: list[Event]) -> None:
+        for event in events:
+            if listener := self._listeners.get(event.request):
+                if event.is_last:
+                    del self._listeners[event.request]
+                listener(event)
+
+    def _reply(self, report: channel.Report | None) -> None:
+        if self._replies and not (reply := self._replies.popleft()).cancelled():
+            reply.set_result(report)
 
     def _stop(self, reason: str) -> None:
         self.stopped = reason
         listeners, self._listeners = self._listeners, {}
         for listener in listeners.values():
             listener(EngineStopped(reason))
-
-    async def _failure(self, report: channel.Report | None) -> LoadError:
-        reason = report.reason if isinstance(report, channel.Failed) else await self._how_it_ended()
-        return LoadError(f"can't load {self.name}: {reason}")
 
     async def _how_it_ended(self) -> str:
         code = await self._process.wait()

@@ -14,7 +14,8 @@ from gateway.service.model import ServedModel
 class Generation:
     def __init__(self, model: ServedModel, call: Call, choices: list[Choice]) -> None:
         self.choices = choices  # prompt by prompt, `n` each
-        self._engine, self._n = model.engine, call.n
+        self._model = model  # which keeps its engine and its adapter's files until the end
+        self._engine, self._n = model.base.engine, call.n
         self._cached = [0] * len(choices)
 
     @property
@@ -30,7 +31,8 @@ class Generation:
         """Starts the work. Closing the generator cancels what is left of it."""
         inbox: asyncio.Queue[Event | EngineStopped] = asyncio.Queue()
         unfinished = {choice.request.id: index for index, choice in enumerate(self.choices)}
-        self._engine.submit([choice.request for choice in self.choices], inbox.put_nowait)
+        adapter = self._model.copy.spec if self._model.copy else None
+        self._engine.submit([choice.request for choice in self.choices], adapter, inbox.put_nowait)
         try:
             while unfinished:
                 events = [await inbox.get()]

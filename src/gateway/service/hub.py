@@ -7,6 +7,7 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import errors
 
+from gateway.config.discovery import holds_model, why_no_model
 from gateway.core.errors import LoadError, one_line
 from gateway.core.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, MODEL_WEIGHTS, first_file, read_json
 
@@ -15,41 +16,43 @@ log = logging.getLogger(__name__)
 _SMALL_FILES = (".json", ".jinja", ".model", ".tiktoken", "merges.txt", "vocab.txt", ".py")
 
 
-def fetch(reference: str, revision: str | None = None) -> Path:
-    """`reference` is an absolute path or a hub id."""
+def fetch(reference: str) -> Path:
+    """`reference` is an absolute path, or owner/name[/subfolder][@revision]."""
     if not Path(reference).is_absolute():
-        return _download(reference, revision or "main")
+        return _download(reference)
     folder = Path(reference)
     if os.path.isfile(folder):  # noqa: PTH113 (no error on a long name)
         raise LoadError(f"{folder} is a file. Name the folder that save_pretrained() wrote, or a .toml manifest.")
     if not os.path.isdir(folder):  # noqa: PTH112
         raise LoadError(f"the folder {folder} does not exist.")
-    if not first_file(folder, (CONFIG, ADAPTER_CONFIG)):
-        inner = sorted(path.parent for name in (CONFIG, ADAPTER_CONFIG) for path in folder.glob(f"*/{name}"))
-        fix = f"Did you mean {inner[-1]}?" if inner else "Name the folder that save_pretrained() wrote."
-        raise LoadError(f"{folder} has no {CONFIG} and no {ADAPTER_CONFIG}. {fix}")
+    if not holds_model(folder):
+        raise LoadError(f"can't serve {why_no_model(folder)}")
     return folder.resolve()
 
 
-def _download(repo: str, revision: str) -> Path:
+def _download(reference: str) -> Path:
+    place, _, revision = reference.partition("@")
+    parts, revision = place.split("/"), revision or "main"
+    repo, prefix = "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:])
     try:
-        return _download_files(repo, revision)
+        return _download_files(repo, prefix, revision)
     except LoadError:
         raise
     except errors.HFValidationError:
-        raise LoadError(f"{repo!r} is neither a folder here nor a model id such as owner/name.") from None
+        raise LoadError(f"{reference!r} is neither a folder here nor a model id such as owner/name.") from None
     except Exception as error:
         for name in (CONFIG, ADAPTER_CONFIG):
-            cached = hub.try_to_load_from_cache(repo, name, revision=revision)
+            cached = hub.try_to_load_from_cache(repo, prefix + name, revision=revision)
             if isinstance(cached, str) and first_file(Path(cached).parent, MODEL_WEIGHTS + ADAPTER_WEIGHTS):
-                log.info("using the cached copy of %s, for the Hub didn't give it", repo)
+                log.info("using the cached copy of %s, for the Hub didn't give it", reference)
                 return Path(cached).parent
-        raise LoadError(_explain(repo, error)) from None
+        raise LoadError(_explain(repo, revision, error)) from None
 
 
-def _download_files(repo: str, revision: str) -> Path:
-    listed = hub.model_info(repo, revision=revision, timeout=30).siblings or []
-    names = sorted(file.rfilename for file in listed if "/" not in file.rfilename)
+def _download_files(repo: str, prefix: str, revision: str) -> Path:
+    listed = [file.rfilename for file in hub.model_info(repo, revision=revision, timeout=30).siblings or []]
+    inside = (name.removeprefix(prefix) for name in listed if name.startswith(prefix))
+    names = sorted(name for name in inside if "/" not in name)
     layouts = [
         (config, file)
         for config, files in ((CONFIG, MODEL_WEIGHTS), (ADAPTER_CONFIG, ADAPTER_WEIGHTS))
@@ -57,14 +60,17 @@ def _download_files(repo: str, revision: str) -> Path:
     ]
     config, weights = next((pair for pair in layouts if set(pair) <= set(names)), (None, None))
     if config is None or weights is None:
-        raise LoadError(f"{repo} has no transformers checkpoint and no PEFT adapter. GGUF and ONNX are not supported.")
-    folder = Path(hub.hf_hub_download(repo, config, revision=revision)).parent
+        found = [f"{repo}/{Path(name).parent}" for name in listed if name.endswith(f"/{ADAPTER_CONFIG}")]
+        fix = f"Name a subfolder, such as {found[-1]}." if found else "GGUF and ONNX are not supported."
+        raise LoadError(f"{repo}/{prefix}".rstrip("/") + f" has no transformers checkpoint and no PEFT adapter. {fix}")
+    folder = Path(hub.hf_hub_download(repo, prefix + config, revision=revision)).parent
+    commit = (folder / config).parents[prefix.count("/")].name
 
     def get(name: str) -> None:
         if not (folder / name).is_file():
             if not name.endswith(_SMALL_FILES):
-                log.info("downloading %s of %s", name, repo)
-            hub.hf_hub_download(repo, name, revision=folder.name)  # the same commit
+                log.info("downloading %s of %s", prefix + name, repo)
+            hub.hf_hub_download(repo, prefix + name, revision=commit)
 
     for name in names:
         if name.endswith(_SMALL_FILES) and name not in MODEL_WEIGHTS:
@@ -76,16 +82,16 @@ def _download_files(repo: str, revision: str) -> Path:
     return folder
 
 
-def _explain(repo: str, error: BaseException) -> str:
+def _explain(repo: str, revision: str, error: BaseException) -> str:
     if isinstance(error, errors.GatedRepoError):
         return f"{repo} is gated. Accept its licence at https://huggingface.co/{repo} and set HF_TOKEN."
     if isinstance(error, errors.RevisionNotFoundError):
-        return f"{repo} has no such revision on the Hub. Name the base with model = … in a manifest."
+        return f"{repo} has no revision {revision!r} on the Hub. Name a branch, a tag or a commit."
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"{repo} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or name a local folder."
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
         return f"{repo} is not a folder here, and the Hub has no such model for you. Check the name, or set HF_TOKEN."
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        return _explain(repo, error.__cause__)
+        return _explain(repo, revision, error.__cause__)
     return f"can't download {repo}: {one_line(error)}. Check the network and the disk, or name a local folder."

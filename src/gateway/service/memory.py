@@ -1,42 +1,55 @@
-"""How the free memory is divided among the engines' caches, and the context that follows."""
+"""How the free memory is divided among the engines' caches and pools of adapters, and the context that follows."""
 
 import logging
+from typing import NamedTuple
 
+from gateway.config.settings import Settings
 from gateway.core.channel import Loaded
 from gateway.core.errors import LoadError
-from gateway.core.specs import ModelInfo
 from gateway.service.plan import Plan
 
 log = logging.getLogger(__name__)
 
 _CPU_FRACTION, _GPU_FRACTION = 0.5, 0.9  # a CPU's memory is shared with all else on the machine
 _LEAST_CONTEXT = 256
+_USUAL_POOL = 4 * 10**9
 
 
-def cache_sizes(engines: list[Loaded], fraction: float | None) -> list[int]:
-    """In bytes, for engines in the order of their loading. Those on one device get equal caches."""
-    sizes = []
-    for engine in engines:
+class Grant(NamedTuple):
+    cache_bytes: int
+    adapter_bytes: int
+
+
+def grants(engines: list[Loaded], largest_adapters: list[int | None], settings: Settings) -> list[Grant]:
+    """For engines in the order of their loading. Those on one device share equally.
+
+    `largest_adapters` has the size on disk of each one's; None if it has none, and none can come.
+    """
+    given = []
+    for engine, largest in zip(engines, largest_adapters, strict=True):
         sharing = [other for other in engines if other.info.device == engine.info.device]
-        room = sharing[-1].free_bytes - sum(other.step_bytes for other in sharing)  # their steps may coincide
-        share = fraction or (_CPU_FRACTION if engine.info.device == "cpu" else _GPU_FRACTION)
-        sizes.append(max(0, int(room * share / len(sharing))))
-    return sizes
+        # Their steps may coincide.
+        room = max(0, sharing[-1].free_bytes - sum(other.step_bytes for other in sharing)) // len(sharing)
+        pool = 0
+        if largest is not None:  # twice, for float32 widens an adapter
+            pool = settings.adapter_bytes or min(max(2 * largest, min(room // 4, _USUAL_POOL)), room // 2)
+        if pool > room:
+            raise LoadError(f"not enough memory: --adapter-memory is more than the {room / 1e9:.2f} GB that are free.")
+        share = settings.memory_fraction or (_CPU_FRACTION if engine.info.device == "cpu" else _GPU_FRACTION)
+        given.append(Grant(int((room - pool) * share), pool))
+    return given
 
 
-def context_length(plan: Plan, info: ModelInfo, cache_tokens: int) -> int:
+def context_length(plan: Plan, own: int, cache_tokens: int) -> int:
+    """`own` is the longest that the model can have."""
     wanted = plan.manifest.context_length
-    if wanted and wanted > info.context_length:
-        raise LoadError(
-            f"{plan.name} has a context of {info.context_length} tokens, so context_length can't be {wanted}."
-        )
-    if cache_tokens < (needed := wanted or min(info.context_length, _LEAST_CONTEXT)):
+    if wanted and wanted > own:
+        raise LoadError(f"{plan.name} has a context of {own} tokens, so context_length can't be {wanted}.")
+    if cache_tokens < (needed := wanted or min(own, _LEAST_CONTEXT)):
         raise LoadError(
             f"not enough memory: the cache of {plan.name} holds {cache_tokens} tokens, and its context needs {needed}. "
             "Free some memory, raise --memory-fraction, lower context_length, or use --quantize nf4."
         )
-    if not wanted and cache_tokens < info.context_length:
-        log.warning(
-            "%s: memory limits the context to %d of its %d tokens", plan.name, cache_tokens, info.context_length
-        )
-    return wanted or min(info.context_length, cache_tokens)
+    if not wanted and cache_tokens < own and not plan.adapter:  # an adapter's bare base says it for all
+        log.warning("%s: memory limits the context to %d of its %d tokens", plan.name, cache_tokens, own)
+    return wanted or min(own, cache_tokens)

@@ -2,22 +2,22 @@
 
 import dataclasses
 import functools
-import hashlib
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gateway.config.discovery import Named, default_name, discover
+from gateway.config.discovery import Named, default_name
 from gateway.config.manifest import Manifest, locate
 from gateway.config.settings import Settings, check_device
+from gateway.core.adapter_config import RawConfig, adapter_files, read_adapter_config, why_fallback
 from gateway.core.errors import LoadError
-from gateway.core.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, first_file, is_adapter, read_json
-from gateway.core.specs import AdapterSpec, BaseSpec
+from gateway.core.files import ADAPTER_CONFIG, CONFIG, is_adapter, model_stamp, read_json, stamp_of
+from gateway.core.specs import DECODER_TYPES, AdapterSpec, BaseSpec
 from gateway.service import hub
-
-Fetch = Callable[[str, str | None], Path]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,106 +27,133 @@ class Plan:
     base_name: str
     base: BaseSpec
     adapter: AdapterSpec | None = None
-    implied: bool = False  # an adapter's bare base, which the user didn't name
+    adapter_bytes: int = 0  # on disk
+    why_fallback: str | None = None  # if the adapter is the reason
+    implied: bool = False  # the user didn't name it
 
     @property
     def names(self) -> list[str]:
         return [self.name, *self.manifest.aliases]
 
 
-def make_plans(settings: Settings) -> list[Plan]:
-    """May download."""
-    named = discover(settings)
-    _check_names(named)
-    fetch = functools.cache(hub.fetch)
-    plans = [_plan(entry, settings, fetch) for entry in named]
-    folders: dict[str, set[str]] = {}
-    for plan in plans:
-        folders.setdefault(plan.base_name, set()).add(plan.base.path)
-    # Bases such as runA/merged and runB/merged go by their whole paths.
-    plans = [
-        dataclasses.replace(plan, base_name=plan.base.path) if len(folders[plan.base_name]) > 1 else plan
-        for plan in plans
-    ]
-    # Where adapters load one base in several ways, the bare base is the one nearest to the command line's.
-    for plan in sorted(plans, key=lambda plan: (plan.base.backend != "auto", plan.base.quantize != settings.quantize)):
-        if plan.adapter and not any(plan.base_name in other.names for other in plans):
-            manifest = Manifest(context_length=settings.context_length)
-            plans.append(
-                Plan(name=plan.base_name, manifest=manifest, base_name=plan.base_name, base=plan.base, implied=True)
-            )
-    return plans
+class NameClash(LoadError):
+    pass
 
 
-def digest_of(files: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in files:
-        try:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        except OSError as error:
-            raise LoadError(f"can't read {path}: {error.strerror}.") from None
-    return digest.hexdigest()
+class _Base(NamedTuple):
+    folder: Path
+    stamp: str
+    may_run_on_decoder: bool
 
 
-def _check_names(named: list[Named]) -> None:
+class Planner:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._downloaded: dict[str, Path] = {}  # whole models, so that a later adapter joins the same commit's engine
+
+    def plans(self, named: list[Named], served: Collection[Plan] = ()) -> list[Plan]:
+        """May download. `served` are the other models, which stay."""
+        check_names([*(Named(plan.name, plan.manifest) for plan in served), *named])
+        base_of = functools.cache(self._base_of)
+        plans = [self._plan(entry, base_of) for entry in named]
+        folders: dict[str, set[str]] = {}
+        for plan in (*served, *plans):
+            folders.setdefault(plan.base_name, set()).add(plan.base.path)
+        # Bases such as runA/merged and runB/merged go by their whole paths.
+        return [
+            dataclasses.replace(plan, base_name=plan.base.path) if len(folders[plan.base_name]) > 1 else plan
+            for plan in plans
+        ]
+
+    def bare_base(self, plan: Plan) -> Plan:
+        manifest = Manifest(context_length=self._settings.context_length)
+        return dataclasses.replace(plan, name=plan.base_name, manifest=manifest, adapter=None, implied=True)
+
+    def _fetch(self, reference: str) -> Path:
+        folder = self._downloaded.get(reference) or hub.fetch(reference)
+        if not Path(reference).is_absolute() and not is_adapter(folder):
+            self._downloaded[reference] = folder
+        return folder
+
+    def _base_of(self, reference: str) -> _Base:
+        folder = self._fetch(reference)
+        if is_adapter(folder):
+            raise LoadError(f'the base {reference} is itself an adapter. Name a whole model as model = "…".')
+        return _Base(folder, model_stamp(folder), read_json(folder / CONFIG).get("model_type") in DECODER_TYPES)
+
+    def _plan(self, entry: Named, base_of: Callable[[str], _Base]) -> Plan:
+        manifest, settings = entry.manifest, self._settings
+        model, folder = manifest.model, self._fetch(manifest.adapter or manifest.model or "")
+        adapter, size, reason = None, 0, None
+        if manifest.adapter or is_adapter(folder):
+            if not (folder / ADAPTER_CONFIG).is_file():
+                raise LoadError(f'{folder} has no {ADAPTER_CONFIG}. If it is a whole model, name it as model = "…".')
+            files = adapter_files(folder)
+            adapter, size = AdapterSpec(str(folder), stamp_of(files)), sum(file.stat().st_size for file in files)
+            config = read_adapter_config(folder)
+            reason = why_fallback(config)
+            model = model if manifest.adapter and model else _own_base(folder, config, base_of)
+        assert model
+        base = base_of(model)
+        reason = reason if base.may_run_on_decoder else None
+        quantize = manifest.quantize or settings.quantize
+        quantize = None if quantize == "none" else quantize
+        trusted = settings.trust_remote_code if manifest.trust_remote_code is None else manifest.trust_remote_code
+        return Plan(
+            name=entry.name,
+            manifest=replace(manifest, context_length=manifest.context_length or settings.context_length),
+            base_name=default_name(model),
+            base=BaseSpec(
+                path=str(base.folder),
+                stamp=base.stamp,
+                device=check_device(manifest.device or settings.device),
+                dtype=manifest.dtype or settings.dtype,
+                quantize=quantize,
+                double_quant=manifest.double_quant or not quantize,
+                backend="transformers" if reason else manifest.backend,
+                trust_remote_code=trusted,
+            ),
+            adapter=adapter,
+            adapter_bytes=size,
+            why_fallback=reason and f"our decoder doesn't implement {reason}",
+            implied=entry.implied,
+        )
+
+
+def check_names(named: Collection[Named]) -> None:
     seen: set[str] = set()
     for entry in named:
         for name in dict.fromkeys([entry.name, *entry.manifest.aliases]):
             if name in seen:
-                raise LoadError(f"two models are called {name!r}. Rename one: NAME=MODEL, its file, or its aliases.")
+                raise NameClash(f"two models are called {name!r}. Rename one: NAME=MODEL, its file, or its aliases.")
             seen.add(name)
     if len(defaults := [entry.name for entry in named if entry.manifest.default]) > 1:
-        raise LoadError(f"only one manifest may have default = true, but {' and '.join(defaults)} do.")
+        raise NameClash(f"only one manifest may have default = true, but {' and '.join(defaults)} do.")
 
 
-def _plan(entry: Named, settings: Settings, fetch: Fetch) -> Plan:
-    manifest = entry.manifest
-    model, adapter = manifest.model, manifest.adapter
-    if model and not adapter and is_adapter(fetch(model, None)):
-        model, adapter = None, model
-    adapter_spec = _adapter(fetch(adapter, None)) if adapter else None
-    if model:
-        folder = fetch(model, None)
-    else:
-        assert adapter_spec
-        model, folder = _own_base(Path(adapter_spec.path), fetch)
-    if is_adapter(folder):
-        raise LoadError(f'the base of {entry.name}, {model}, is itself an adapter. Name a whole model as model = "…".')
-
-    quantize = manifest.quantize or settings.quantize
-    quantize = None if quantize == "none" else quantize
-    base = BaseSpec(
-        path=str(folder),
-        device=check_device(manifest.device or settings.device),
-        dtype=manifest.dtype or settings.dtype,
-        quantize=quantize,
-        double_quant=manifest.double_quant or not quantize,
-        backend=manifest.backend,
-        trust_remote_code=settings.trust_remote_code
-        if manifest.trust_remote_code is None
-        else manifest.trust_remote_code,
-    )
-    manifest = replace(manifest, context_length=manifest.context_length or settings.context_length)
-    return Plan(name=entry.name, manifest=manifest, base_name=default_name(model), base=base, adapter=adapter_spec)
-
-
-def _adapter(folder: Path) -> AdapterSpec:
-    if not (folder / ADAPTER_CONFIG).is_file():
-        raise LoadError(f'{folder} has no {ADAPTER_CONFIG}. If it is a whole model, name it as model = "…".')
-    if not (weights := first_file(folder, ADAPTER_WEIGHTS)):
-        raise LoadError(f"{folder} has an {ADAPTER_CONFIG}, but no {' and no '.join(ADAPTER_WEIGHTS)}. Copy it again.")
-    return AdapterSpec(str(folder), digest_of([folder / ADAPTER_CONFIG, weights]))
-
-
-def _own_base(adapter: Path, fetch: Fetch) -> tuple[str, Path]:
-    config = read_json(adapter / ADAPTER_CONFIG)
-    fix = f'Name its base in a manifest: adapter = "{adapter}" and model = "owner/name" (or a folder).'
-    reference = config.get("base_model_name_or_path")
+def base_reference(config: RawConfig) -> str | None:
+    """The base that an adapter's config names."""
+    reference, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not reference or not isinstance(reference, str):
-        raise LoadError(f"the adapter {adapter} doesn't say what it was trained on. {fix}")
+        return None
     reference = locate(reference, Path.cwd())
+    # Unsloth once wrote its own name there.
+    return (
+        reference
+        if Path(reference).is_absolute() or revision in (None, "", "main", "unsloth")
+        else f"{reference}@{revision}"
+    )
+
+
+def _own_base(adapter: Path, config: RawConfig, base_of: Callable[[str], _Base]) -> str:
+    fix = (
+        f"Name its base in a manifest, such as {adapter.name}.toml, with the two lines "
+        f'`adapter = {json.dumps(str(adapter), ensure_ascii=False)}` and `model = "owner/name"` (or a folder).'
+    )
+    if not (reference := base_reference(config)):
+        raise LoadError(f"the adapter {adapter} doesn't say what it was trained on. {fix}")
     try:
-        return reference, fetch(reference, config.get("revision"))
+        base_of(reference)
     except LoadError as error:
         raise LoadError(f"can't get the base of the adapter {adapter.name}: {error} {fix}") from None
+    return reference

@@ -1,73 +1,104 @@
-"""All served models by name, and the engines that they share."""
+"""All served models by name."""
 
 import asyncio
-import concurrent.futures
-import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar
+import dataclasses
+import time
 
+from gateway.config.discovery import Named, discover
 from gateway.config.settings import Settings
-from gateway.core.channel import Loaded
-from gateway.core.errors import ModelNotFound, RequestError, StillLoading
-from gateway.core.specs import BaseSpec
-from gateway.service.engine_process import EngineProcess
-from gateway.service.memory import cache_sizes, context_length
-from gateway.service.model import ServedModel, load_text
-from gateway.service.plan import make_plans
+from gateway.core.calls import Call, Options
+from gateway.core.errors import AdapterChanged, LoadError, ModelNotFound, RequestError, StillLoading
+from gateway.core.specs import AdapterSpec
+from gateway.service.adapter_store import AdapterStore
+from gateway.service.admission import admit
+from gateway.service.loading import ModelLoader, ShowProgress, in_background, no_progress
+from gateway.service.model import ServedModel
+from gateway.service.plan import check_names
 
-T = TypeVar("T")
-ShowProgress = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
-
-
-def _no_progress(name: str) -> AbstractContextManager[Callable[[int, int], None]]:
-    return nullcontext(lambda done, total: None)
+_TRIED_AT_START = 8  # adapters. Of the others, only the configs and the tensors' shapes are checked.
+_WAIT_FOR_FILES = 60  # seconds
 
 
 class Registry:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._engines: dict[BaseSpec, EngineProcess] = {}
-        self._models: dict[str, ServedModel] = {}
+    def __init__(self, settings: Settings, show_progress: ShowProgress = no_progress) -> None:
+        self.settings = settings
+        self.errors: dict[str, str] = {}  # by name: why its latest files are not served
+        self._loader, self._store = ModelLoader(settings, show_progress), AdapterStore()
+        self._named: dict[str, ServedModel] = {}
+        self._by_name: dict[str, ServedModel] | None = None
 
-    async def start(self, show_progress: ShowProgress = _no_progress) -> None:
+    async def start(self) -> None:
         """Returns when every model can answer, or raises LoadError. Call `close` in both cases."""
-        plans = await _in_background(lambda: make_plans(self._settings))
-        for plan in plans:
-            if plan.base not in self._engines:
-                self._engines[plan.base] = await EngineProcess.spawn(plan.base_name)
-        texts = await _in_background(lambda: load_text(plans))  # while the engines import torch
+        models = await self._loader.load(await in_background(lambda: discover(self.settings)))
+        for model in [model for model in models if model.adapter][:_TRIED_AT_START]:
+            await self.try_out(model)
+        self._named = {model.plan.name: model for model in models}
+        self._publish()
 
-        # One at a time, so that each sees the memory that the others have left.
-        loaded: dict[BaseSpec, Loaded] = {}
-        for base, engine in self._engines.items():
-            adapters = {plan.adapter.digest: plan.adapter for plan in plans if plan.base == base and plan.adapter}
-            with show_progress(engine.name) as on_progress:
-                loaded[base] = await engine.load(base, list(adapters.values()), self._settings.hardware, on_progress)
-        sizes = cache_sizes(list(loaded.values()), self._settings.memory_fraction)
-        ready = {base: await self._engines[base].allocate(size) for base, size in zip(loaded, sizes, strict=True)}
+    async def keep_ahead(self) -> None:
+        await self._store.keep_ahead(spec for name in list(self._named) if (spec := self._adapter_of(name)))
 
-        models = []
-        for plan, text in zip(plans, texts, strict=True):
-            engine, info, cache = self._engines[plan.base], loaded[plan.base].info, ready[plan.base]
-            length = context_length(plan, info, cache.cache_tokens)
-            models.append(ServedModel(plan, text, engine, info, length, cache.cache_tokens, cache.graphs))
-        self._models = {name: model for model in models for name in model.plan.names}
+    async def put(self, named: Named) -> ServedModel:
+        """Adds or replaces a model, once it has answered. On a LoadError, all stays as it was."""
+        others = [model.plan for name, model in self._named.items() if name != named.name]
+        [model] = await self._loader.load([named], others)
+        try:
+            await self.try_out(model)
+            others = [model.plan for name, model in self._named.items() if name != named.name]  # as they are now
+            check_names([named, *(Named(plan.name, plan.manifest) for plan in others)])
+            model, self._named[named.name] = self._named.get(named.name, model), model
+        finally:
+            self._forget(model)
+        self._publish()
+        return self._named[named.name]
+
+    def drop(self, name: str) -> None:
+        self.errors.pop(name, None)
+        if model := self._named.pop(name, None):
+            self._forget(model)
+            self._publish()
+
+    def end_spare_engines(self) -> None:
+        self._loader.end_spare_engines({model.base for model in self._named.values()})
 
     async def close(self) -> None:
-        for engine in self._engines.values():
-            await engine.close()
+        await self._loader.close()
+        self._store.close()
+
+    async def try_out(self, model: ServedModel) -> None:
+        """Computes one token, which takes an adapter into memory."""
+        held = await self._held(model)
+        try:
+            await (await admit(held, Call(model=None, prompts=[[0]], options=Options(max_tokens=1)))).collect()
+        except RequestError as error:
+            reason = str(error)
+            if held.copy and model.plan.adapter:
+                reason = reason.replace(held.copy.spec.path, model.plan.adapter.path)
+            raise LoadError(f"{model.plan.name} can't answer. {reason}") from None
+
+    async def hold(self, model: ServedModel) -> ServedModel:
+        """The model with its adapter's files secured. If those are being replaced, its next version."""
+        name, deadline = model.plan.name, time.monotonic() + _WAIT_FOR_FILES
+        while True:
+            try:
+                return await self._held(model)
+            except LoadError as error:
+                while self.find(name) is model:
+                    if name in self.errors or time.monotonic() > deadline:
+                        raise AdapterChanged(name, self.errors.get(name, str(error))) from None
+                    await asyncio.sleep(0.05)
+                model = self.find(name)
 
     def check_health(self) -> None:
         for model in self.by_name.values():
-            model.engine.check_running()
+            model.base.engine.check_running()
 
     @property
     def by_name(self) -> dict[str, ServedModel]:
-        """Aliases too."""
-        if not self._models:
+        """Aliases and bare bases too."""
+        if self._by_name is None:
             raise StillLoading
-        return self._models
+        return self._by_name
 
     @property
     def models(self) -> list[ServedModel]:
@@ -77,25 +108,32 @@ class Registry:
         """Without a name: the model with `default = true`, or the only one that the user named."""
         if name:
             if name not in self.by_name:
-                raise ModelNotFound(name, self.by_name)
+                raise ModelNotFound(name, self.by_name, self.errors.get(name))
             return self.by_name[name]
-        named = [model for model in self.models if not model.plan.implied]
+        named = [model for model in self.models if not model.plan.implied] or self.models
         candidates = [model for model in named if model.plan.manifest.default] or named
-        if len(candidates) > 1:
-            raise RequestError(f"`model` is required. Available models: {', '.join(self.by_name)}.", "model")
+        if len(candidates) != 1:
+            raise RequestError(f"`model` is required. Available models: {', '.join(self.by_name) or 'none'}.", "model")
         return candidates[0]
 
+    async def _held(self, model: ServedModel) -> ServedModel:
+        spec = model.plan.adapter
+        return dataclasses.replace(model, copy=await self._store.keep(spec)) if spec else model
 
-async def _in_background(work: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but Ctrl-C doesn't have to wait for a download to end."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    def _adapter_of(self, name: str) -> AdapterSpec | None:
+        return self._named[name].plan.adapter if name in self._named else None
 
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
+    def _forget(self, model: ServedModel) -> None:
+        if (spec := model.plan.adapter) and all(other.plan.adapter != spec for other in self._named.values()):
+            self._store.drop(spec)
 
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    def _publish(self) -> None:
+        by_name = {name: model for model in self._named.values() for name in model.plan.names}
+        # Where adapters load one base in several ways, the bare base is the one nearest to the command line's.
+        quantize = self.settings.quantize
+        bare = [model.bare for model in self._named.values() if model.bare]
+        for model in sorted(
+            bare, key=lambda each: (each.plan.base.backend != "auto", each.plan.base.quantize != quantize)
+        ):
+            by_name.setdefault(model.plan.name, model)
+        self._by_name = by_name

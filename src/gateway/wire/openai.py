@@ -119,6 +119,7 @@ class ModelCard(Struct, kw_only=True):
     owned_by: str = "gateway"
     parent: str | None  # an adapter's base
     max_model_len: int
+    load_error: str | msgspec.UnsetType = msgspec.UNSET  # why an earlier version than its files' is served
 
 
 class ModelList(Struct, kw_only=True):

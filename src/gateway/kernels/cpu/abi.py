@@ -28,7 +28,7 @@ class Matrix(ctypes.Structure):
 
 
 class Lora(ctypes.Structure):
-    _fields_ = _fields(a=Matrix, b=Matrix, scales=_pointer, starts=_pointer)
+    _fields_ = _fields(a=Matrix, b=Matrix, scales=_pointer, starts=_pointer, affine=_pointer)
 
 
 class Cache(ctypes.Structure):
@@ -54,14 +54,14 @@ class Linear(Arguments):
 
 class AddNorm(Arguments):
     KIND = 2
-    _fields_ = _fields(out=Rows, residual=Rows, delta=Rows, weight=_pointer, eps=_double)
+    _fields_ = _fields(out=Rows, residual=Rows, delta=Rows, weights=_pointer, slots=_pointer, eps=_double)
 
 
 class RopeCache(Arguments):
     KIND = 3
     _fields_ = [
         *_fields(qkv=Rows, cache=Cache, cos=_pointer, sin=_pointer, half=_int),
-        *_fields(q_norm=_pointer, k_norm=_pointer, eps=_double),
+        *_fields(q_norms=_pointer, k_norms=_pointer, slots=_pointer, eps=_double),
     ]
 
 

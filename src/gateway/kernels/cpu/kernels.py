@@ -2,6 +2,8 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,7 +11,9 @@ from torch import Tensor
 from gateway.kernels.cpu import abi
 from gateway.kernels.cpu.packing import PackedLora, pack, pack_lora, panels_of
 from gateway.kernels.host_memory import Arena, lazy_zeros
-from gateway.kernels.protocol import PAGE_SIZE, Batch, HeadNorms, Heads, LoraPart, Quantized, Weight
+from gateway.kernels.protocol import PAGE_SIZE, Batch, HeadNorms, Heads, Quantized, Update, Weight
+
+_recording: ContextVar[list[abi.Arguments] | None] = ContextVar("recording", default=None)  # each thread has its own
 
 
 def _rows(x: Tensor) -> abi.Rows:
@@ -38,18 +42,15 @@ class CpuLinear:
     def __init__(self, kernels: "CpuKernels", weight: Weight, bias: Tensor | None, slots: int) -> None:
         assert isinstance(weight, Quantized) or kernels.dtype in (weight.dtype, torch.float32)
         self._kernels = kernels
-        self._weight = pack(weight, kernels.weight_arena)
+        self._weight, self.shape = pack(weight, kernels.arena), (weight.shape[0], weight.shape[1])
         self._bias = None if bias is None else panels_of(bias.to(torch.float32, copy=True))
+        self.bias = None if self._bias is None else self._bias.flatten()[: self.shape[0]]
         self._slots = (abi.Lora * slots)()
-        self._loras: dict[int, PackedLora] = {}
+        self._updates: dict[int, PackedLora | None] = {}
 
-    def set_lora(self, slot: int, parts: Sequence[LoraPart]) -> None:
-        if parts:
-            self._loras[slot] = pack_lora(parts, self._weight.struct.n, self._kernels.dtype, self._kernels.lora_arena)
-            self._slots[slot] = self._loras[slot].struct
-        else:
-            self._slots[slot] = abi.Lora()
-            self._loras.pop(slot, None)
+    def set_update(self, slot: int, update: PackedLora | None) -> None:
+        self._slots[slot] = update.struct if update else abi.Lora()
+        self._updates[slot] = update
 
     def apply(self, out: Tensor, x: Tensor, batch: Batch | None = None) -> None:
         loras = ctypes.addressof(self._slots), batch.slots.data_ptr() if batch else None
@@ -64,25 +65,32 @@ class CpuKernels:
     device = torch.device("cpu")
     graph_rows: tuple[int, ...] = ()
 
-    def __init__(self, level: str, dtype: torch.dtype) -> None:
+    def __init__(self, level: str, dtype: torch.dtype, mapping_bytes: int = 256 << 20) -> None:
         self.name, self.dtype = level, dtype
-        self.weight_arena, self.lora_arena = Arena(), Arena()
+        self.arena = Arena(mapping_bytes)
         self._level = abi.LEVELS.index(level)
-        self._recording: list[abi.Arguments] | None = None
+
+    @property
+    def held_bytes(self) -> int:
+        return self.arena.resident_bytes
+
+    def apart(self) -> Self:
+        return type(self)(self.name, self.dtype, 32 << 20)
 
     def call(self, arguments: abi.Arguments) -> None:
-        if self._recording is None:
+        if (recording := _recording.get()) is None:
             Program(self._level, [arguments])()
         else:
-            self._recording.append(arguments)
+            recording.append(arguments)
 
     def capture(self, step: Callable[[], None]) -> Program:
-        self._recording = []
+        calls: list[abi.Arguments] = []
+        before = _recording.set(calls)
         try:
             step()
-            return Program(self._level, self._recording, owner=step)
+            return Program(self._level, calls, owner=step)
         finally:
-            self._recording = None
+            _recording.reset(before)
 
     def buffer(self, rows: int, width: int) -> Tensor:
         stride = width + -width % abi.PANEL
@@ -93,6 +101,9 @@ class CpuKernels:
     def linear(self, weight: Weight, bias: Tensor | None = None, slots: int = 1) -> CpuLinear:
         return CpuLinear(self, weight, bias, slots)
 
+    def pack(self, update: Update, outputs: int) -> PackedLora:
+        return pack_lora(update, outputs, self.dtype, self.arena)
+
     def page_bytes(self, heads: Heads) -> int:
         value_width = heads.dim + -heads.dim % 16
         return PAGE_SIZE * heads.keys * (heads.dim + value_width) * self.dtype.itemsize
@@ -100,13 +111,15 @@ class CpuKernels:
     def cache(self, pages: int, heads: Heads) -> Tensor:
         return lazy_zeros((pages, self.page_bytes(heads) // self.dtype.itemsize), self.dtype)
 
-    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> None:
+    def add_norm(
+        self, out: Tensor, residual: Tensor, delta: Tensor | None, weights: Tensor, batch: Batch, eps: float
+    ) -> None:
         added = abi.Rows() if delta is None else _rows(delta)
-        self.call(abi.AddNorm(_rows(out), _rows(residual), added, weight.data_ptr(), eps))
+        self.call(abi.AddNorm(_rows(out), _rows(residual), added, weights.data_ptr(), batch.slots.data_ptr(), eps))
 
     def rope_cache(self, qkv: Tensor, cache: Tensor, batch: Batch, heads: Heads, norms: HeadNorms | None) -> None:
         angles = batch.cos.data_ptr(), batch.sin.data_ptr(), batch.cos.shape[1]
-        normed = (norms.query.data_ptr(), norms.key.data_ptr(), norms.eps) if norms else ()
+        normed = (norms.query.data_ptr(), norms.key.data_ptr(), batch.slots.data_ptr(), norms.eps) if norms else ()
         self.call(abi.RopeCache(_rows(qkv), self._cache(cache, batch, heads), *angles, *normed))
 
     def attention(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, heads: Heads, window: int) -> None:

@@ -1,6 +1,5 @@
 """Weights in the layouts that `csrc/interface.h` describes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +9,7 @@ from torch.nn.functional import pad
 from gateway.kernels.cpu import abi
 from gateway.kernels.cpu.abi import PANEL
 from gateway.kernels.host_memory import Arena
-from gateway.kernels.protocol import BLOCK_SIZE, LoraPart, Quantized, Weight
+from gateway.kernels.protocol import BLOCK_SIZE, Quantized, Update, Weight
 from gateway.kernels.stacked_lora import stack
 
 
@@ -60,9 +59,12 @@ def _pack_quantized(weight: Quantized, arena: Arena) -> PackedMatrix:
     return PackedMatrix(abi.Matrix(data.data_ptr(), abi.Q4, *weight.shape, table.data_ptr()), (data, table))
 
 
-def pack_lora(parts: Sequence[LoraPart], outputs: int, dtype: torch.dtype, arena: Arena) -> PackedLora:
-    stacked = stack(parts, outputs, PANEL, multiple=2)
-    packed_a, packed_b = _pack_dense(stacked.a.to(dtype), arena), _pack_dense(stacked.b.to(dtype), arena)
-    scales, starts = panels_of(stacked.scales), stacked.starts
-    struct = abi.Lora(packed_a.struct, packed_b.struct, scales.data_ptr(), starts.data_ptr())
-    return PackedLora(struct, (*packed_a.memory, *packed_b.memory, scales, starts))
+def pack_lora(update: Update, outputs: int, dtype: torch.dtype, arena: Arena) -> PackedLora:
+    stacked = stack(update.parts, outputs, PANEL, multiple=2, dtype=dtype)
+    packed_a, packed_b = _pack_dense(stacked.a, arena), _pack_dense(stacked.b, arena)
+    small = [panels_of(stacked.scales), stacked.starts]
+    if update.affine is not None:
+        small.append(panels_of(update.affine).transpose(1, 2))
+    small = [arena.zeros(tensor.shape, tensor.dtype).copy_(tensor) for tensor in small]
+    struct = abi.Lora(packed_a.struct, packed_b.struct, *(tensor.data_ptr() for tensor in small))
+    return PackedLora(struct, (*packed_a.memory, *packed_b.memory, *small))

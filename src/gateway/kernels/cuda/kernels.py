@@ -9,8 +9,8 @@ from triton import cdiv, next_power_of_2
 
 from gateway.kernels.cuda import attention, rowwise
 from gateway.kernels.cuda.card import Card
-from gateway.kernels.cuda.linear import CudaLinear
-from gateway.kernels.protocol import Batch, HeadNorms, Heads, Weight
+from gateway.kernels.cuda.linear import CudaLinear, pack_update
+from gateway.kernels.protocol import Batch, HeadNorms, Heads, PackedUpdate, Update, Weight
 from gateway.kernels.reference import ReferenceKernels
 
 KERNELS = ("4-bit product", "LoRA", "norm", "RoPE", "attention", "gated activation")
@@ -33,14 +33,22 @@ class CudaKernels(ReferenceKernels):
         self.graph_rows = () if {"LoRA", "attention"} & set(left) else _GRAPH_ROWS
 
     def linear(self, weight: Weight, bias: Tensor | None = None, slots: int = 1) -> CudaLinear:
-        return CudaLinear(weight, bias, self.device, self.dtype, slots, self._card, self._enabled)
+        self.held_bytes += weight.nbytes
+        return CudaLinear(weight, bias, self.device, slots, self._card, self._enabled)
 
-    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> None:
+    def pack(self, update: Update, outputs: int) -> PackedUpdate:
+        if "LoRA" not in self._enabled:
+            return super().pack(update, outputs)
+        return pack_update(update, outputs, self.dtype, self._hold)
+
+    def add_norm(
+        self, out: Tensor, residual: Tensor, delta: Tensor | None, weights: Tensor, batch: Batch, eps: float
+    ) -> None:
         if "norm" not in self._enabled:
-            super().add_norm(out, residual, delta, weight, eps)
+            super().add_norm(out, residual, delta, weights, batch, eps)
             return
         rows, width = out.shape
-        arguments = out, residual, residual if delta is None else delta, weight, width, eps
+        arguments = out, residual, residual if delta is None else delta, weights, batch.slots, width, eps
         self._card.launch(
             rowwise.add_norm, (rows,), *arguments, ADD=delta is not None, BLOCK=next_power_of_2(width), num_warps=8
         )
@@ -56,7 +64,7 @@ class CudaKernels(ReferenceKernels):
         if "RoPE" not in self._enabled:
             super().rope_cache(qkv, cache, batch, heads, norms)
             return
-        normed = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
+        normed = (norms.query, norms.key, batch.slots, norms.eps) if norms else (None, None, None, 0.0)
         arguments = qkv, cache, *_paging(batch), batch.cos, batch.sin, *normed
         constants = _shape(heads) | {"HALF": batch.cos.shape[1], "NORMED": norms is not None, "num_warps": 1}
         self._card.launch(rowwise.rope_cache, (len(qkv), heads.queries + heads.keys), *arguments, **constants)

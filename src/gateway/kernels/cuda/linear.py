@@ -1,6 +1,7 @@
 """A product on a GPU. Dense weights go to cuBLAS, as in the reference."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from triton import cdiv
 from gateway.core.errors import LoadError
 from gateway.kernels.cuda import four_bit, lora
 from gateway.kernels.cuda.card import Card
-from gateway.kernels.protocol import Batch, LoraPart, Quantized, Weight
+from gateway.kernels.protocol import Batch, PackedUpdate, Quantized, Update, Weight
 from gateway.kernels.reference import ReferenceLinear
 from gateway.kernels.stacked_lora import stack
 
@@ -18,39 +19,47 @@ _LORA_PANEL = 128
 _FEW_ROWS = 128  # up to here, a LoRA's work is spread over more programs to fill the card
 
 
+@dataclass(frozen=True)
+class CudaUpdate:
+    line: Tensor  # of `lora.FIELDS`
+    memory: list[Tensor]  # what it points to
+
+
+def pack_update(
+    update: Update, outputs: int, dtype: torch.dtype, hold: Callable[[Tensor, torch.dtype], Tensor]
+) -> CudaUpdate:
+    """`hold` copies a tensor to the device."""
+    stacked = stack(update.parts, outputs, _LORA_PANEL, lora.RANK_STEP, dtype)
+    if len(stacked.a) > _MAX_RANK:
+        raise LoadError(
+            f"an adapter's ranks on one fused projection add up to more than {_MAX_RANK}, the limit on a GPU. "
+            'Merge it into its base, or set backend = "transformers".'
+        )
+    stored = stacked.a, stacked.scales, stacked.b, stacked.starts, update.affine
+    memory = [hold(tensor, tensor.dtype) for tensor in stored if tensor is not None]
+    addresses = [tensor.data_ptr() for tensor in memory]
+    line = torch.tensor([*addresses[:4], len(stacked.a), stacked.b.shape[1], sum(addresses[4:])])
+    return CudaUpdate(hold(line, line.dtype), memory)
+
+
 class CudaLinear(ReferenceLinear):
     def __init__(
         self,
         weight: Weight,
         bias: Tensor | None,
         device: torch.device,
-        dtype: torch.dtype,
         slots: int,
         card: Card,
         enabled: Collection[str],
     ) -> None:
-        super().__init__(weight, bias, device, dtype)
+        super().__init__(weight, bias, device)
         self._card, self._enabled = card, enabled
         self._adapters = torch.zeros(slots, len(lora.FIELDS), dtype=torch.int64, device=device)
-        self._adapter_memory: dict[int, list[Tensor]] = {}
 
-    def set_lora(self, slot: int, parts: Sequence[LoraPart]) -> None:
-        if "LoRA" not in self._enabled:
-            super().set_lora(slot, parts)
-            return
-        tensors, fields = [], [0] * len(lora.FIELDS)
-        if parts:
-            stacked = stack(parts, self._weight.shape[0], _LORA_PANEL, lora.RANK_STEP)
-            if len(stacked.a) > _MAX_RANK:
-                raise LoadError(
-                    f"an adapter's ranks on one fused projection add up to more than {_MAX_RANK}, the limit on a GPU. "
-                    'Merge it into its base, or set backend = "transformers".'
-                )
-            stored = stacked.a.to(self._dtype), stacked.scales, stacked.b.to(self._dtype), stacked.starts
-            tensors = [tensor.contiguous().to(self._device) for tensor in stored]
-            fields = [*(tensor.data_ptr() for tensor in tensors), len(stacked.a), stacked.b.shape[1]]
-        self._adapters[slot] = torch.tensor(fields).to(self._device)
-        self._adapter_memory[slot] = tensors
+    def set_update(self, slot: int, update: PackedUpdate | None) -> None:
+        super().set_update(slot, update)
+        if "LoRA" in self._enabled:
+            self._adapters[slot] = 0 if update is None else update.line
 
     def _multiply(self, out: Tensor, x: Tensor) -> None:
         weight, launch = self._weight, self._card.launch
@@ -70,9 +79,9 @@ class CudaLinear(ReferenceLinear):
             launch(four_bit.decode, grid, dense, weight.codes, *rest, OUTPUTS=8, INPUTS=512)
             torch.mm(x, dense.T, out=out)
 
-    def _add_loras(self, out: Tensor, x: Tensor, batch: Batch) -> None:
+    def _update(self, out: Tensor, x: Tensor, batch: Batch) -> None:
         if "LoRA" not in self._enabled:
-            super()._add_loras(out, x, batch)
+            super()._update(out, x, batch)
         elif len(self._adapters) > 1:
             rows, (outputs, inputs), fast_dot = len(x), self._weight.shape, self._card.has_fast_dot(x.dtype)
             few = rows <= _FEW_ROWS

@@ -7,7 +7,8 @@ new CUDA graph. Rows come in tiles, and the runs of one adapter within a tile ar
 import triton
 import triton.language as tl
 
-FIELDS = ("a", "scales", "b", "starts", "rank", "width")  # of a `StackedLora`: four addresses and two sizes
+# Of a `StackedLora`, four addresses and two sizes; then the address of the gains and shifts, or 0.
+FIELDS = ("a", "scales", "b", "starts", "rank", "width", "affine")
 RANK_STEP = 16
 _FIELDS, _STEP = tl.constexpr(len(FIELDS)), tl.constexpr(RANK_STEP)
 
@@ -62,7 +63,7 @@ def expand(
     PANEL: tl.constexpr,
     SPLITS: tl.constexpr,
 ):
-    """Grid: tiles, panels of outputs, runs. Adds b(shrunk) to `out`."""
+    """Grid: tiles, panels of outputs, runs. Adds b(shrunk) to `out`, and applies the gains and shifts."""
     row, own, runs = _runs(slots, rows, ROWS)
     columns = tl.program_id(1) * PANEL + tl.arange(0, PANEL)
     for run in range(1 + tl.program_id(2), tl.max(runs) + 1, tl.num_programs(2)):
@@ -85,4 +86,8 @@ def expand(
                 result = tl.dot(summed.to(weights.dtype), weights, result, input_precision="ieee")
             at = out + row[:, None] * outputs + columns[None, :]
             inside = mine[:, None] & (columns < outputs)[None, :]
-            tl.store(at, tl.load(at, inside, other=0.0).to(tl.float32) + result, inside)
+            affine = _pointer(adapter + 6, tl.float32) + 2 * columns
+            given = (columns < outputs) & (tl.load(adapter + 6) != 0)
+            gain, shift = tl.load(affine, given, other=1.0), tl.load(affine + 1, given, other=0.0)
+            result += tl.load(at, inside, other=0.0).to(tl.float32)
+            tl.store(at, result * gain[None, :] + shift[None, :], inside)

@@ -7,7 +7,7 @@ from gateway.kernels.cuda.paging import key_offsets
 
 
 @triton.jit
-def add_norm(out, residual, delta, weight, width, eps, ADD: tl.constexpr, BLOCK: tl.constexpr):
+def add_norm(out, residual, delta, weights, slots, width, eps, ADD: tl.constexpr, BLOCK: tl.constexpr):
     """Grid: rows."""
     columns = tl.arange(0, BLOCK)
     inside = columns < width
@@ -18,6 +18,7 @@ def add_norm(out, residual, delta, weight, width, eps, ADD: tl.constexpr, BLOCK:
         tl.store(residual + at, x, inside)
     wide = x.to(tl.float32)
     scale = tl.rsqrt(tl.sum(wide * wide) / width + eps)
+    weight = weights + tl.load(slots + tl.program_id(0)) * width
     tl.store(out + at, wide * scale * tl.load(weight + columns, inside), inside)
 
 
@@ -43,8 +44,9 @@ def rope_cache(
     table_width,
     cos,
     sin,
-    query_norm,
-    key_norm,
+    query_norms,
+    key_norms,
+    slots,
     eps,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -62,7 +64,7 @@ def rope_cache(
     x = tl.load(own + dims, inside, other=0.0).to(tl.float32)
     partner = tl.load(own + partners, rotated, other=0.0).to(tl.float32)
     if NORMED:
-        weight = query_norm if head < HEADS else key_norm
+        weight = (query_norms if head < HEADS else key_norms) + tl.load(slots + row) * DIM
         scale = tl.rsqrt(tl.sum(x * x) / DIM + eps)
         x *= scale * tl.load(weight + dims, inside, other=0.0)
         partner *= scale * tl.load(weight + partners, rotated, other=0.0)

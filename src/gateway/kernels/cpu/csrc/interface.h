@@ -32,6 +32,7 @@ typedef struct {
     Matrix a, b;
     const float *scales;
     const int32_t *starts;
+    const float *affine;  // null, or [panel] of { gain[PANEL]; shift[PANEL]; }, for the sum of both products
 } Lora;
 
 // One layer's pages: [page][kv head] of { keys[dim][PAGE]; values[PAGE][dim padded to 16]; }
@@ -59,7 +60,8 @@ typedef struct {
 
 typedef struct {
     Rows out, residual, delta;
-    const float *weight;
+    const float *weights;  // [slot][width]
+    const int32_t *slots;
     double eps;
 } AddNorm;
 
@@ -68,7 +70,8 @@ typedef struct {
     Cache cache;
     const float *cos, *sin;  // [row][half]
     int64_t half;
-    const float *q_norm, *k_norm;
+    const float *q_norms, *k_norms;  // null, or [slot][dim]
+    const int32_t *slots;
     double eps;
 } RopeCache;
 

@@ -53,6 +53,12 @@ INLINE void fill_panel(float *out, long stride, long rows, const float *values) 
         UNROLL for (int i = 0; i < PANEL; i += LANES) store(out + row * stride + i, values ? load(values + i) : splat(0));
 }
 
+INLINE void rescale_panel(float *out, long stride, long rows, const float *affine) {
+    for (long row = 0; row < rows; row++, out += stride)
+        UNROLL for (int i = 0; i < PANEL; i += LANES)
+            store(out + i, fmadd(load(out + i), load(affine + i), load(affine + PANEL + i)));
+}
+
 // The adapter of the run of rows that starts at `row`; null if none starts there, or it has none.
 INLINE const Lora *lora_run(const Linear *op, long row, long *rows) {
     const Lora *lora = &op->loras[op->slots[row]];
@@ -122,8 +128,19 @@ static TARGET void linear(Worker *w, const Linear *op) {
         const Lora *lora = lora_run(op, first, &count);
         for (long panel = from; lora && panel < min(from + LORA_PANELS, panels); panel++) {
             Input shrunk = advanced(shrunk_input(w, x.rounded), first, lora->starts[panel]);
-            add_panel(row_of(&op->out, first) + panel * PANEL, stride, shrunk, count, &lora->b, panel);
+            float *out = row_of(&op->out, first) + panel * PANEL;
+            add_panel(out, stride, shrunk, count, &lora->b, panel);
+            if (lora->affine) rescale_panel(out, stride, count, lora->affine + 2 * panel * PANEL);
         }
+    }
+}
+
+INLINE void decode_row(float *out, const char *panel, long column, const Matrix *m) {
+    for (long k = 0; k < m->k; panel += BLOCK_BYTES) {
+        const float scale = ((const float *)panel)[column];
+        const uint32_t *words = (const uint32_t *)(panel + SCALE_BYTES) + column;
+        for (int group = 0; group < BLOCK / 8; group++)
+            UNROLL for (int i = 0; i < 8; i++) out[k++] = m->table[words[group * PANEL] >> code_shift(i) & 15] * scale;
     }
 }
 
@@ -134,6 +151,10 @@ static TARGET void lookup(Worker *w, const Lookup *op) {
         long id = op->ids[row], column = id % PANEL;
         const char *panel = m->data + id / PANEL * panel_bytes(m->format, m->k);
         float *out = row_of(&op->out, row);
+        if (m->format == Q4) {
+            decode_row(out, panel, column, m);
+            continue;
+        }
         for (long k = 0; k < op->out.width; k++) {
             long index = m->format == BF16 ? (k / 2 * PANEL + column) * 2 + k % 2 : k * PANEL + column;
             out[k] = read_one(m->format, panel, index);

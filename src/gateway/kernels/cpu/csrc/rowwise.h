@@ -20,7 +20,7 @@ static TARGET void add_norm(Worker *w, const AddNorm *op) {
             const float *delta = row_of(&op->delta, row);
             for (long i = 0; i < width; i++) residual[i] += delta[i];
         }
-        rms_norm(row_of(&op->out, row), residual, op->weight, width, op->eps);
+        rms_norm(row_of(&op->out, row), residual, op->weights + op->slots[row] * width, width, op->eps);
     }
 }
 
@@ -39,8 +39,8 @@ static TARGET void rope_cache(Worker *w, const RopeCache *op) {
         const float *cos = op->cos + row * half, *sin = op->sin + row * half;
         for (long head = 0; head < c->heads + c->kv_heads; head++) {
             float *x = qkv + head * c->dim;
-            const float *norm = head < c->heads ? op->q_norm : op->k_norm;
-            if (norm) rms_norm(x, x, norm, c->dim, op->eps);
+            const float *norms = head < c->heads ? op->q_norms : op->k_norms;
+            if (norms) rms_norm(x, x, norms + op->slots[row] * c->dim, c->dim, op->eps);
             for (long i = 0; i < half; i++) {
                 float first = x[i], second = x[half + i];
                 x[i] = fmaf(first, cos[i], -second * sin[i]);

@@ -1,6 +1,5 @@
 """Runs the engine's steps on a transformers model: one sequence at a time, each with a cache of its own."""
 
-import contextlib
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gateway.backends.fallback.adapters import PeftAdapter
 from gateway.backends.families import rope_border
 from gateway.core.errors import one_line
 from gateway.engine.runner import Limits, Outcome
@@ -28,9 +28,8 @@ class _State:
 
 class FallbackRunner:
     def __init__(self, model: Any, dtype: torch.dtype, context_length: int) -> None:
-        self._model, self._dtype, self._context_length = model, dtype, context_length
-        self._has_adapters = hasattr(model, "peft_config")
-        self._base = model.get_base_model() if self._has_adapters else model
+        self._base, self._dtype, self._context_length = model, dtype, context_length
+        self._adapted: dict[str, Any] = {}
         self._arguments = inspect.signature(self._base.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), None)
         self._states: dict[Sequence, _State] = {}
@@ -56,6 +55,12 @@ class FallbackRunner:
     def capture(self) -> bool:
         return False
 
+    def install(self, digest: str, adapter: PeftAdapter) -> None:
+        self._adapted[digest] = adapter.model
+
+    def uninstall(self, digest: str) -> None:
+        del self._adapted[digest]
+
     @torch.no_grad()
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
         # Not every architecture can go on with a prefill, so a prompt runs whole, with its last chunk.
@@ -77,7 +82,8 @@ class FallbackRunner:
             # A long prompt's logits would take gigabytes, so it is read once more for each further slice of them.
             while len(wanted) > at_once and "logits_to_keep" in self._arguments:
                 positions, wanted = wanted[:at_once], wanted[at_once:]
-                score(positions, self._forward(sequence, _State(), torch.tensor(positions, device=self._base.device)))
+                from_end = torch.tensor(positions, device=self._base.device) - len(sequence.tokens)
+                score(positions, self._forward(sequence, _State(), from_end))
             logits = self._forward(sequence, self._states.setdefault(sequence, _State()), len(wanted) + 1)
         except Exception as error:
             return Outcome(error=f"The model failed: {one_line(error)}")
@@ -90,23 +96,25 @@ class FallbackRunner:
     def _forward(self, sequence: Sequence, state: _State, keep: int | Tensor) -> Tensor:
         """The logits of the last `keep` positions, or of those that it lists; of all, if the model can't choose."""
         offered = {"use_cache": True, "logits_to_keep": keep, self._cache_name or "": state.cache}
-        with self._adapter(sequence.request.adapter):
-            output = self._base(
-                input_ids=torch.tensor([sequence.tokens[state.length :]], device=self._base.device),
-                **{name: value for name, value in offered.items() if name in self._arguments},
-            )
+        given = {name: value for name, value in offered.items() if name in self._arguments}
+        model = self._base
+        if sequence.request.adapter:
+            model = self._adapted[sequence.request.adapter]
+            config = model.active_peft_config
+            if config.is_prompt_learning and state.length:  # the cache has the virtual tokens
+                model = model.get_base_model()
+            if invocation := getattr(config, "alora_invocation_tokens", None):
+                given["alora_offsets"] = [_since_invocation(sequence, invocation)]
+        output = model(input_ids=torch.tensor([sequence.tokens[state.length :]], device=self._base.device), **given)
         # A model that keeps no cache reads the whole sequence each time.
         state.cache = getattr(output, self._cache_name or "", None)
         state.length = 0 if state.cache is None else len(sequence.tokens)
         logits: Tensor = output.logits[0].to(self._base.device)
         return logits
 
-    def _adapter(self, digest: str | None) -> contextlib.AbstractContextManager[None]:
-        if not self._has_adapters:
-            return contextlib.nullcontext()
-        if digest is None:
-            disabled: contextlib.AbstractContextManager[None] = self._model.disable_adapter()
-            return disabled
-        if self._model.active_adapter != digest:
-            self._model.set_adapter(digest, inference_mode=True)
-        return contextlib.nullcontext()
+
+def _since_invocation(sequence: Sequence, invocation: list[int]) -> int | None:
+    """An activated LoRA applies from the prompt's last invocation on."""
+    prompt = sequence.request.prompt
+    starts = (start for start in reversed(range(len(prompt))) if prompt[start : start + len(invocation)] == invocation)
+    return next((len(sequence.tokens) - start for start in starts), None)

@@ -1,25 +1,17 @@
-"""Any other causal LM, loaded by transformers, with PEFT for its adapters."""
+"""A model as transformers loads it, but with no weight missing or left over."""
 
-import warnings
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModelForCausalLM, get_peft_model_state_dict, set_peft_model_state_dict
-from peft.utils.transformers_weight_conversion import (
-    convert_peft_adapter_state_dict_for_transformers as convert_adapter,
-)
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from gateway.backends.adapter_config import FALLBACK_ONLY, describe, read_lora_config
-from gateway.backends.checkpoint import Checkpoint, name_some
+from gateway.backends.checkpoint import name_some
 from gateway.backends.families import Config
 from gateway.backends.placement import room_on
 from gateway.backends.quantization import FourBit, bitsandbytes
 from gateway.core.errors import LoadError, one_line
-from gateway.core.files import ADAPTER_WEIGHTS
-from gateway.core.specs import AdapterSpec, BaseSpec
+from gateway.core.specs import BaseSpec
 
 Model = Any
 
@@ -71,38 +63,3 @@ def load_model(
             if dtype != torch.bfloat16 or module.out_features % 32 or module.in_features % 64:
                 module.support_avx512bf16_for_cpu = False
     return model.eval()
-
-
-def add_adapters(model: Model, adapters: list[AdapterSpec]) -> tuple[Model, dict[str, str]]:
-    """Returns the wrapped model, in which each adapter is named by its digest, and their descriptions."""
-    descriptions: dict[str, str] = {}
-    for adapter in adapters:
-        folder, name = Path(adapter.path), adapter.digest
-        config, checkpoint = read_lora_config(folder, FALLBACK_ONLY), Checkpoint(folder, ADAPTER_WEIGHTS)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                if descriptions:
-                    model.add_adapter(name, config)
-                else:
-                    model = PeftModelForCausalLM(model, config, name)
-                # An adapter from an older transformers names its modules as they were then.
-                checkpoint.rewrite(partial(convert_adapter, model, config, adapter_name=name))
-        except (KeyError, TypeError, ValueError) as error:
-            raise LoadError(f"the adapter {folder} doesn't fit its base: {one_line(error)}") from None
-        expected = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
-        tensors = {key: checkpoint.take(key, *tensor.shape) for key, tensor in expected.items()}
-        for key in sorted(checkpoint.untaken):
-            if not _is_the_bases_own(model, key, checkpoint.take(key)):
-                raise LoadError(
-                    f"the adapter {folder} has the tensor {key}, which would change the base or fits nowhere in it. "
-                    "Check the base, or merge the adapter into it with PEFT and serve the result."
-                )
-        set_peft_model_state_dict(model, tensors, name)
-        descriptions[name] = describe(config, [key.partition(".lora_")[0] for key in expected if ".lora_" in key])
-    return model.eval(), descriptions
-
-
-def _is_the_bases_own(model: Model, key: str, tensor: torch.Tensor) -> bool:
-    """PEFT saves a copy of the embeddings beside a LoRA on them."""
-    own = model.state_dict().get(key)
-    return own is not None and own.shape == tensor.shape and torch.equal(own, tensor.to(own))

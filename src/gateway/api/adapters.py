@@ -1,0 +1,38 @@
+"""Loading and unloading adapters, as vLLM spells it."""
+
+from typing import Annotated
+
+from litestar import MediaType, Router, post
+from msgspec import Meta, Struct
+
+from gateway.api.model_urls import AnyRequest
+from gateway.service.live import LiveModels
+from gateway.wire.decoding import convert, read_object
+
+Name = Annotated[str, Meta(min_length=1, max_length=255, pattern=r"\A[^\x00-\x1f\x7f-\x9f]*\Z")]  # it goes into the log
+
+
+class Unload(Struct):
+    lora_name: Name
+
+
+class Load(Unload):
+    lora_path: Annotated[str, Meta(min_length=1, max_length=4096)]
+    load_inplace: bool = False
+
+
+@post("/load_lora_adapter", status_code=200, media_type=MediaType.TEXT)
+async def load(request: AnyRequest, live: LiveModels) -> str:
+    given = convert(read_object(await request.body()), Load)
+    await live.load(given.lora_name, given.lora_path, given.load_inplace)
+    return f"Success: the adapter {given.lora_name!r} is loaded."
+
+
+@post("/unload_lora_adapter", status_code=200, media_type=MediaType.TEXT)
+async def unload(request: AnyRequest, live: LiveModels) -> str:
+    given = convert(read_object(await request.body()), Unload)
+    await live.unload(given.lora_name)
+    return f"Success: the adapter {given.lora_name!r} is unloaded."
+
+
+router = Router("/v1", route_handlers=[load, unload])

@@ -1,0 +1,1 @@
+"""Any other causal LM, and any other adapter: on transformers and PEFT."""

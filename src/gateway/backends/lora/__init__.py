@@ -1,0 +1,1 @@
+"""A PEFT LoRA folder to an `Adapter` for our decoder, unmerged."""

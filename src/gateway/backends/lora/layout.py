@@ -1,0 +1,170 @@
+"""What each tensor of an adapter's file is for. Found from its config and their shapes, without reading any."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.other import get_pattern_key
+
+from gateway.backends.checkpoint import Checkpoint, Entry, check_complete, checked
+from gateway.core.adapter_config import LoraSettings
+from gateway.core.errors import LoadError
+from gateway.core.files import ADAPTER_WEIGHTS
+
+EMBEDDING, HEAD = TABLES = "model.embed_tokens", "lm_head"
+_PREFIX = "base_model.model."
+_WRAPPERS = ("", ".base_layer", ".token_adapter.base_layer")  # where a module is, by what PEFT has wrapped it in
+_COPIES = ("modules_to_save", "modules_to_save.default", "original_module")  # PEFT may save these beside a trained one
+
+
+@dataclass(frozen=True)
+class BaseShape:
+    """By transformers' names for the modules."""
+
+    products: dict[str, tuple[int, int, bool]]  # outputs, inputs, and whether it has a bias
+    norms: dict[str, int]
+    vocab_size: int
+    hidden_size: int
+    tied: bool
+
+
+@dataclass(frozen=True)
+class Factors:
+    a: Entry
+    b: Entry
+    scale: float
+    magnitude: Entry | None  # DoRA's
+    bias: Entry | None  # of b
+
+
+class Layout:
+    """Every tensor gets a place, and every place that the config calls for a tensor; or the load fails by name."""
+
+    def __init__(self, folder: Path, settings: LoraSettings, base: BaseShape, tokenizer_size: int) -> None:
+        if str(settings.target_modules).lower() == "all-linear":
+            settings = replace(settings, target_modules=list({name.rpartition(".")[2] for name in base.products}))
+        self.settings, self._base = settings, base
+        self._file = Checkpoint(folder, ADAPTER_WEIGHTS, keep_open=True)
+        self._missing: list[str] = []
+        self.factors: dict[str, Factors] = {}
+        self.biases: dict[str, Entry] = {}
+        self.norms: dict[str, Entry] = {}
+        self.tables: dict[str, Entry] = {}  # trained, or the base's as they were in training: perhaps with more rows
+        self.trained_tables: list[str] = []
+        self.tokens: dict[str, tuple[list[int], Entry]] = {}  # single rows of a table
+        token_ids = self._trained_token_ids()
+        highest = max((max(ids) for ids in token_ids.values()), default=0)
+        self.vocab_size = self._saved_vocab_size() or max(base.vocab_size, tokenizer_size, highest + 1)
+        if highest >= self.vocab_size:
+            raise LoadError(
+                f"the adapter {folder} has {self.vocab_size} tokens, but trainable_token_indices has {highest}."
+            )
+        try:
+            self._place_layers()
+            self._place_tables(token_ids)
+        except re.error as error:
+            raise LoadError(f"the config of the adapter {folder} has a bad regular expression: {error}.") from None
+        check_complete(self._file, self._missing)
+
+    def _place_layers(self) -> None:
+        bias = self.settings.bias
+        for module, (outputs, inputs, has_bias) in self._base.products.items():
+            if targeted := check_target_module_exists(self.settings, module):
+                self._place_factors(module, outputs, inputs)
+            if has_bias and (bias == "all" or (bias == "lora_only" and targeted)):
+                self.biases[module] = self._claim(self._wrapped(module, "bias") or f"{module}.bias", outputs)
+        for module, width in self._base.norms.items():
+            # In older releases of PEFT, "norm" also named every "input_layernorm".
+            once_named = module.endswith(tuple(self.settings.modules_to_save)) and self._has(f"{module}.weight")
+            if once_named or self._is_saved(module):
+                self.norms[module] = self._claim(f"{module}.weight", width)
+
+    def _place_tables(self, token_ids: dict[str, list[int]]) -> None:
+        settings, shape = self.settings, (self.vocab_size, self._base.hidden_size)
+        ties = settings.ensure_weight_tying and self._base.tied
+        saves_both = ties and any(map(self._is_saved, TABLES))
+        targets_both = ties and not saves_both and self._names_a_table(settings.target_modules)
+        frozen = {}
+        for module in TABLES:
+            name = self._wrapped(module, "weight")
+            if saves_both or self._is_saved(module):
+                self.tables[module] = self._claim(name or f"{module}.weight", *shape)
+                self.trained_tables.append(module)
+                for copy in (f"{(name or module).removesuffix('.weight')}.{each}.weight" for each in _COPIES):
+                    if self._has(copy):
+                        self._claim(copy, *shape)
+                continue
+            if name:
+                frozen[module] = self._claim(name, *shape)
+            if targets_both or check_target_module_exists(settings, module):
+                self._place_factors(module, *(shape if module == HEAD else reversed(shape)))
+        if self._base.tied and frozen:
+            frozen = dict.fromkeys(TABLES, next(iter(frozen.values()))) | frozen
+        self.tables = frozen | self.tables
+
+        for module, ids in token_ids.items():
+            name = f"{module}.token_adapter.trainable_tokens_delta"  # despite its name, it replaces the rows
+            if module == HEAD and self._base.tied and ids == token_ids.get(EMBEDDING) and not self._has(name):
+                self.tokens[HEAD] = self.tokens[EMBEDDING]
+            else:
+                self.tokens[module] = ids, self._claim(name, len(ids), shape[1])
+
+    def _place_factors(self, module: str, outputs: int, inputs: int) -> None:
+        settings = self.settings
+        rank = settings.rank_pattern.get(get_pattern_key(settings.rank_pattern, module), settings.r)
+        alpha = settings.alpha_pattern.get(get_pattern_key(settings.alpha_pattern, module), settings.lora_alpha)
+        a, b = ("lora_embedding_A", "lora_embedding_B") if module == EMBEDDING else ("lora_A.weight", "lora_B.weight")
+        magnitude = f"{module}.lora_magnitude_vector"
+        magnitude += ".weight" * self._has(f"{magnitude}.weight")
+        self.factors[module] = Factors(
+            a=self._claim(f"{module}.{a}", rank, inputs),
+            b=self._claim(f"{module}.{b}", outputs, rank),
+            scale=alpha / (math.sqrt(rank) if settings.use_rslora else rank),
+            magnitude=self._claim(magnitude, outputs) if settings.use_dora else None,
+            bias=self._claim(f"{module}.lora_B.bias", outputs) if settings.lora_bias else None,
+        )
+
+    def _trained_token_ids(self) -> dict[str, list[int]]:
+        given = self.settings.trainable_token_indices
+        named = given if isinstance(given, dict) else {EMBEDDING: given}
+        ids = {module: own for module in TABLES for name, own in named.items() if own and _names(name, module)}
+        if self._base.tied and EMBEDDING in ids:
+            ids.setdefault(HEAD, ids[EMBEDDING])
+        return ids
+
+    def _saved_vocab_size(self) -> int | None:
+        places = [(self._wrapped(module, "weight"), 0) for module in TABLES]
+        for name, axis in (*places, (f"{EMBEDDING}.lora_embedding_A", 1), (f"{HEAD}.lora_B.weight", 0)):
+            if (entry := self._file.entries.get(f"{_PREFIX}{name}")) and len(entry.shape) == 2:
+                return entry.shape[axis]
+        return None
+
+    @staticmethod
+    def _names_a_table(targets: str | list[str]) -> bool:
+        short = [module.rpartition(".")[2] for module in TABLES]
+        if isinstance(targets, str):
+            return any(re.fullmatch(targets, name) for name in short)
+        return any(target.rpartition(".")[2] in short for target in targets)
+
+    def _is_saved(self, module: str) -> bool:
+        return any(_names(name, module) for name in self.settings.modules_to_save)
+
+    def _wrapped(self, module: str, parameter: str) -> str | None:
+        return next(filter(self._has, (f"{module}{wrapper}.{parameter}" for wrapper in _WRAPPERS)), None)
+
+    def _has(self, name: str) -> bool:
+        return _PREFIX + name in self._file
+
+    def _claim(self, name: str, *shape: int) -> Entry:
+        if not self._has(name):
+            self._missing.append(_PREFIX + name)
+            return Entry(shape, torch.float32, torch.Tensor)  # never read, for the load fails
+        return checked(self._file.claim(_PREFIX + name, *shape), _PREFIX + name)
+
+
+def _names(name: str, module: str) -> bool:
+    return module == name or module.endswith(f".{name}")

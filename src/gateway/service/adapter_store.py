@@ -1,0 +1,154 @@
+"""Private copies of adapters' files, which are all that an engine reads. The originals may change at any moment."""
+
+import asyncio
+import contextlib
+import fcntl
+import hashlib
+import logging
+import os
+import shutil
+import tempfile
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gateway.core.adapter_config import adapter_files
+from gateway.core.errors import LoadError
+from gateway.core.files import digest_of, stamp_of
+from gateway.core.specs import AdapterSpec
+
+log = logging.getLogger(__name__)
+
+_PREFIX = "gateway-adapters-"
+_KEPT_BYTES = 2 << 30  # beyond this, copies go once they have been unused for a while
+_UNUSED_SECONDS = 300
+
+
+class Changed(LoadError):
+    def __init__(self, spec: AdapterSpec) -> None:
+        super().__init__(f"the files in {spec.path} have changed since they were checked.")
+
+
+@dataclass(eq=False)
+class Copy:
+    """Its files last for as long as anyone holds it."""
+
+    spec: AdapterSpec
+    digest: str  # of its content
+    size: int  # 0 if there was no room, and `spec` is the original
+    used: float = 0
+
+
+class AdapterStore:
+    def __init__(self) -> None:
+        self._copies: OrderedDict[AdapterSpec, Copy] = OrderedDict()  # by original; least recently used first
+        self._copying = asyncio.Lock()
+        self._root: Path | None = None
+        self._closing = contextlib.ExitStack()
+
+    async def keep(self, spec: AdapterSpec) -> Copy:
+        """Raises Changed if it has no copy, and the files are no longer those of `spec`."""
+        if spec not in self._copies:
+            async with self._copying:
+                if spec not in self._copies:
+                    self._copies[spec] = await asyncio.to_thread(self._copy, spec)
+                    self._trim(but=spec)
+        copy = self._copies[spec]
+        if not copy.size and not _is_intact(spec):
+            raise Changed(spec)
+        copy.used = time.monotonic()
+        self._copies.move_to_end(spec)
+        return copy
+
+    async def keep_ahead(self, specs: Iterable[AdapterSpec]) -> None:
+        """So that one which nobody has asked for yet can also outlast a bad file put in its place."""
+        for spec in specs:
+            if self._size >= _KEPT_BYTES // 2:
+                return
+            with contextlib.suppress(LoadError):
+                await self.keep(spec)
+
+    def drop(self, spec: AdapterSpec) -> None:
+        self._copies.pop(spec, None)
+
+    def close(self) -> None:
+        self._closing.close()
+
+    @property
+    def _size(self) -> int:
+        return sum(copy.size for copy in self._copies.values())
+
+    def _trim(self, but: AdapterSpec) -> None:
+        excess, since = self._size - _KEPT_BYTES, time.monotonic() - _UNUSED_SECONDS
+        for spec, copy in list(self._copies.items()) if excess > 0 else ():
+            if excess <= 0 or copy.used > since or spec == but:
+                return
+            if _is_intact(spec):
+                excess -= self._copies.pop(spec).size
+
+    def _copy(self, spec: AdapterSpec) -> Copy:
+        if not _is_intact(spec):
+            raise Changed(spec)
+        folder = Path(spec.path)
+        files, size = adapter_files(folder), 0
+        with contextlib.ExitStack() as undo:
+            try:
+                home = Path(tempfile.mkdtemp(dir=self._directory()))
+                undo.callback(shutil.rmtree, home, ignore_errors=True)
+                for file in files:
+                    (home / file.parent.name).mkdir(exist_ok=True)
+                copies = [shutil.copyfile(file, home / file.parent.name / file.name) for file in files]
+                folder, files, size = home / folder.name, copies, sum(file.stat().st_size for file in copies)
+            except OSError as error:
+                undo.close()
+                if _is_intact(spec):
+                    log.warning("serving %s in place, for it can't be copied: %s. See TMPDIR.", folder, error.strerror)
+            digest = hashlib.sha256(f"{digest_of(files)}:{spec.tokens}".encode()).hexdigest()
+            if not _is_intact(spec):
+                raise Changed(spec)
+            copy = Copy(replace(spec, path=str(folder), stamp=stamp_of(files)), digest, size)
+            weakref.finalize(copy, undo.pop_all().close)
+            return copy
+
+    def _directory(self) -> Path:
+        if self._root is None:
+            on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)  # /tmp is often in memory
+            parent = Path("/var/tmp" if on_disk else tempfile.gettempdir())
+            _sweep(parent)
+            root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+            # The lock keeps off other servers, and systemd's cleaning of old temporary files.
+            self._closing.enter_context(_locked(root, fcntl.LOCK_EX))
+            self._closing.callback(shutil.rmtree, root, ignore_errors=True)
+            self._root = root
+        return self._root
+
+
+@contextlib.contextmanager
+def _locked(directory: Path, how: int) -> Iterator[None]:
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _is_intact(spec: AdapterSpec) -> bool:
+    try:
+        return stamp_of(adapter_files(Path(spec.path))) == spec.stamp
+    except LoadError:
+        return False
+
+
+def _sweep(parent: Path) -> None:
+    """Removes what servers that were killed have left."""
+    for root in parent.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if any(root.iterdir()):  # an empty one may be just about to be locked
+                with _locked(root, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    shutil.rmtree(root)

@@ -1,0 +1,175 @@
+"""Keeps the registry in step with the files: the adapters directory's, and those of models named at start.
+
+It polls, which also works on network and container mounts, and has to look twice anyway to see that a copy has ended.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gateway.config.discovery import Source, adapters_directory, from_arguments
+from gateway.core.errors import LoadError, RequestError, one_line
+from gateway.service.loading import in_background
+from gateway.service.model import ServedModel
+from gateway.service.plan import NameClash
+from gateway.service.registry import Registry
+from gateway.service.survey import Sighting, Surveyor
+
+log = logging.getLogger(__name__)
+
+_PAUSE = 0.5  # seconds between looks; so also how long files must lie still
+_SHARE_OF_A_CORE = 0.02  # for looking, however many adapters there are
+_LOADS_AT_ONCE = 4
+
+
+@dataclass
+class _Entry:
+    seen: Sighting
+    tried: Sighting | None  # what is served, or has failed, or has been unloaded
+    clashes: bool = False
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class LiveModels:
+    def __init__(self, registry: Registry, on_load: Callable[[ServedModel], None] = lambda model: None) -> None:
+        self._registry, self._on_load = registry, on_load
+        self._directory = adapters_directory(registry.settings)
+        self._surveyor = Surveyor(self._directory)
+        self._fixed = {source.name: source for source in from_arguments(registry.settings)}
+        self._added: dict[str, Source] = {}  # through the API
+        self._entries: dict[str, _Entry] = {}
+        self._missing: set[str] = set()  # at the last look
+        self._loads = asyncio.Semaphore(_LOADS_AT_ONCE)
+
+    async def run(self, on_start: Callable[[], None]) -> None:
+        """Starts the registry, and never returns."""
+        self._entries = {name: _Entry(seen, seen) for name, seen in (await self._look())[0].items()}
+        await self._registry.start()
+        on_start()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._registry.keep_ahead())
+            pause = _PAUSE
+            while True:
+                await asyncio.sleep(pause)
+                try:
+                    found, seconds = await self._look()
+                except OSError as error:  # a mount may be away for a moment
+                    log.debug("can't read %s: %s", self._directory, error)
+                    continue
+                unsettled = self._compare(found, tasks)
+                self._registry.end_spare_engines()
+                pause = _PAUSE if unsettled else max(_PAUSE, seconds / _SHARE_OF_A_CORE)
+
+    async def load(self, name: str, path: str, replace: bool) -> None:
+        source = Source(name, str(self._inside(path)))
+        served, entry = self._registry.by_name.get(name), self._entries.get(name)
+        if served and (not served.adapter or served.plan.name != name):
+            raise RequestError(f"{name!r} is the name of a base model, or an alias. Choose another.", "lora_name")
+        same = entry and _is_same(entry.seen.source, source)
+        if served and not same and not replace:
+            raise RequestError(
+                f"The adapter {name!r} is already loaded. To replace it, set `load_inplace`.", "lora_name"
+            )
+        if entry and same:
+            source = entry.seen.source
+        seen = await in_background(lambda: self._surveyor.sight(source))
+        entry = entry or _Entry(seen, None)
+        async with entry.lock:
+            try:
+                self._on_load(await self._registry.put(await in_background(source.read)))
+            except (LoadError, OSError) as error:
+                raise RequestError(f"The adapter can't be loaded: {error}", "lora_path") from None
+            self._registry.errors.pop(name, None)
+            if not same:
+                self._added[name] = source
+            entry.seen = entry.tried = seen
+            self._entries[name] = entry
+
+    async def unload(self, name: str) -> None:
+        """A folder in the directory stays unloaded until it changes."""
+        model = self._registry.find(name)
+        if not model.adapter or model.plan.name != name:
+            raise RequestError(f"{name!r} is a base model or an alias, and can't be unloaded.", "lora_name")
+        async with self._entries[name].lock if name in self._entries else contextlib.nullcontext():
+            self._registry.drop(name)
+            log.info("%s: unloaded", name)
+
+    def _inside(self, path: str) -> Path:
+        if not self._directory:
+            raise RequestError("This server has no adapters directory. Start it with --adapters DIR.", "lora_path")
+        root = self._directory.resolve()
+        for start in (root, Path.cwd()):
+            with contextlib.suppress(OSError, ValueError, RuntimeError):
+                found = (start / path).resolve(strict=True)
+                if root in found.parents:
+                    return found
+        raise RequestError("`lora_path` must be a folder or a manifest inside the adapters directory.", "lora_path")
+
+    async def _look(self) -> tuple[dict[str, Sighting], float]:
+        """What is there now, and the processor time that it took to find out."""
+        fixed, added = dict(self._fixed), dict(self._added)
+        current = {entry.seen.source for entry in self._entries.values()}
+
+        def look() -> tuple[dict[str, Sighting], float]:
+            start = time.thread_time()
+            return self._surveyor.survey(fixed, added, current), time.thread_time() - start
+
+        found, seconds = await in_background(look)
+        if added != self._added:  # the API was called meanwhile
+            return await self._look()
+        return found, seconds
+
+    def _compare(self, found: dict[str, Sighting], tasks: asyncio.TaskGroup) -> bool:
+        """Acts on what has looked the same twice. Returns whether anything has yet to settle."""
+        gone, self._missing = self._missing, self._entries.keys() - found.keys()
+        for name in gone & self._missing:
+            if not self._entries[name].lock.locked():
+                self._remove(name)
+        unsettled = bool(self._missing)
+        for name, seen in found.items():
+            entry = self._entries.get(name)
+            if entry is None or entry.seen != seen:
+                self._entries[name] = entry = entry or _Entry(seen, None)
+                entry.seen, unsettled = seen, True
+                self._registry.errors.pop(name, None)
+            elif entry.tried != seen and not entry.lock.locked():
+                entry.tried = seen
+                tasks.create_task(self._load(name, entry))
+        return unsettled
+
+    def _remove(self, name: str) -> None:
+        del self._entries[name]
+        self._added.pop(name, None)
+        if name in self._registry.by_name:
+            log.info("%s: removed", name)
+        self._registry.drop(name)
+        self._retry_clashes()
+
+    def _retry_clashes(self) -> None:
+        """A name that one model has given up may be the one that another wanted."""
+        for entry in self._entries.values():
+            if entry.clashes:
+                entry.tried, entry.clashes = None, False
+
+    async def _load(self, name: str, entry: _Entry) -> None:
+        async with entry.lock, self._loads:
+            try:
+                model = await self._registry.put(await in_background(entry.seen.source.read))
+            except Exception as error:
+                log.debug("loading %s failed", name, exc_info=True)
+                self._registry.errors[name] = reason = str(error) if isinstance(error, LoadError) else one_line(error)
+                entry.clashes = isinstance(error, NameClash)
+                kept = "the version before goes on serving" if name in self._registry.by_name else "it is not served"
+                log.warning("%s: %s Until its files change, %s.", name, reason, kept)
+            else:
+                self._registry.errors.pop(name, None)
+                self._on_load(model)
+                self._retry_clashes()
+
+
+def _is_same(first: Source, second: Source) -> bool:
+    return Path(first.reference).resolve() == Path(second.reference).resolve()
