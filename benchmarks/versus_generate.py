@@ -6,58 +6,20 @@ Prints Markdown tables, and exits with 1 if a target is missed.
 """
 
 import argparse
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import torch
 from peft import LoraConfig, get_peft_model
+from servers import GATEWAY, Server, cpu_name, note, serving
 from transformers import AutoModelForCausalLM
-from workloads import BATCH, SINGLE, WARM_UP, Workload, output_rate
+from workloads import BATCH, SINGLE, Workload, output_rate
 
 ADAPTERS = [f"adapter{index}" for index in range(8)]
 TRIAL = Workload(clients=1, requests=1, words=24, new_tokens=48)
 NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # a code, with its shares of a scale and of that scale's own
-
-
-@dataclass(frozen=True)
-class Server:
-    port: int
-    pid: int
-
-    def resident_bytes(self) -> int:
-        """Of all its processes. What they share is counted for each."""
-        process = psutil.Process(self.pid)
-        return sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
-
-
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-@contextmanager
-def serving(arguments: list[str], models: list[str]) -> Iterator[Server]:
-    with (
-        tempfile.TemporaryFile("a+") as log,
-        subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=log, text=True) as process,
-    ):
-        try:
-            assert process.stdout
-            if not (address := re.search(r":(\d+)/v1", process.stdout.readline())):
-                log.seek(0)
-                raise SystemExit(log.read())
-            for model in models:
-                output_rate(int(address[1]), [model], WARM_UP)
-            yield Server(int(address[1]), process.pid)
-        finally:
-            process.terminate()
 
 
 def prepare(name: str, folder: Path) -> tuple[float, float]:
@@ -116,7 +78,7 @@ def main() -> int:
             paths = [f"{folder}/{adapter}" for adapter in adapters]
             dtype = best_dtype(name, paths, models)
             with (
-                serving(["-m", "gateway", "serve", "--port", "0", "--device", "cpu", *arguments], models) as ours,
+                serving([*GATEWAY, *arguments], models) as ours,
                 serving(handler(name, dtype, paths), models) as theirs,
             ):
                 resident, limit = ours.resident_bytes(), 1.15 * weights + 1e9
@@ -127,8 +89,7 @@ def main() -> int:
                     speed.append(f"| {label} | {fast:.1f} | {slow:.1f} ({dtype}) | {fast / slow:.1f} | {target} |")
                     met &= fast / slow >= target
 
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else None
-    print(f"{name} on {cpu[1] if cpu else 'a CPU'}, {torch.get_num_threads()} threads, median of {given.runs}")
+    print(f"{name} on {cpu_name()}, {torch.get_num_threads()} threads, median of {given.runs}")
     print("", *speed, "", *memory, sep="\n")
     return 0 if met else 1
 

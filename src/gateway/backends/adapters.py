@@ -36,7 +36,7 @@ class CheckedLoader:
 def _make_of(spec: AdapterSpec) -> bytes:
     """A hash of all that an inspection looks at."""
     files = adapter_files(Path(spec.path))
-    parts: list[object] = [spec.tokens]
+    make = hashlib.sha256()
     for config, weights in zip(files[::2], files[1::2], strict=True):
         raw = read_json(config)
         if isinstance(targets := raw.get("target_modules"), list):
@@ -44,5 +44,6 @@ def _make_of(spec: AdapterSpec) -> bytes:
         with weights.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             known = weights.suffix == ".safetensors" and length < _LONGEST_HEADER
-            parts += [raw, weights.stat().st_size, file.read(length) if known else (spec.path, spec.stamp)]
-    return hashlib.sha256(repr(parts).encode()).digest()
+            make.update(repr([spec.tokens, raw, weights.stat().st_size]).encode())
+            make.update(file.read(length) if known else repr(spec).encode())
+    return make.digest()

@@ -38,10 +38,13 @@ class ModelLoader:
         self._planner, self._texts = Planner(settings), TextLoader()
         self._bases: weakref.WeakValueDictionary[BaseSpec, Base] = weakref.WeakValueDictionary()
         self._engines: weakref.WeakSet[EngineProcess] = weakref.WeakSet()
+        self._spares: list[EngineProcess] = []
         self._starting = asyncio.Lock()
 
     async def load(self, named: list[Named], served: Collection[Plan] = ()) -> list[ServedModel]:
         """All of them, or a LoadError. `served` are the other models, which stay."""
+        if named and not self._engines:  # it imports torch meanwhile
+            self._spares.append(await self._spawn())
         plans = await in_background(lambda: self._planner.plans(named, served))
         bare = {(plan.base, plan.base_name): self._planner.bare_base(plan) for plan in plans if plan.adapter}
         everything = [*bare.values(), *plans]
@@ -67,6 +70,10 @@ class ModelLoader:
         for engine in list(self._engines):
             await engine.close()
 
+    async def _spawn(self) -> EngineProcess:
+        self._engines.add(engine := await EngineProcess.spawn("a new engine"))
+        return engine
+
     async def _bases_for(self, plans: list[Plan]) -> dict[BaseSpec, Base]:
         names = {plan.base: plan.base_name for plan in plans}
 
@@ -83,8 +90,8 @@ class ModelLoader:
         with contextlib.ExitStack() as undo:
             engines, loaded, bases = {}, [], {}
             for spec, name in names.items():
-                engines[spec] = engine = await EngineProcess.spawn(name)
-                self._engines.add(engine)
+                engines[spec] = engine = self._spares.pop() if self._spares else await self._spawn()
+                engine.name = name
                 undo.callback(engine.kill)
             # One at a time, so that each sees the memory that the others have left.
             for spec, engine in engines.items():

@@ -30,8 +30,7 @@ class Registry:
     async def start(self) -> None:
         """Returns when every model can answer, or raises LoadError. Call `close` in both cases."""
         models = await self._loader.load(await in_background(lambda: discover(self.settings)))
-        for model in [model for model in models if model.adapter][:_TRIED_AT_START]:
-            await self.try_out(model)
+        await asyncio.gather(*map(self.try_out, [model for model in models if model.adapter][:_TRIED_AT_START]))
         self._named = {model.plan.name: model for model in models}
         self._publish()
 
