@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NoReturn
 
 from gateway.core import channel
 from gateway.core.errors import LoadError, one_line
@@ -113,6 +114,19 @@ class Worker:
         self._link.send(channel.Inspected(results))
 
 
+def serve_embeddings(link: Link, order: channel.LoadEmbedder) -> NoReturn:
+    from gateway.backends.embedding import Embedder
+
+    embedder = Embedder(order.base, order.hardware)
+    link.send(channel.EmbedderLoaded(embedder.info))
+    while True:
+        if isinstance(command := link.inbox.get(), channel.Embed):
+            try:
+                link.send(embedder.embed(command))
+            except Exception as error:
+                link.send(channel.Failed(_reason(error)))
+
+
 def _reason(error: Exception) -> str:
     if isinstance(error, LoadError):
         return str(error)
@@ -136,6 +150,8 @@ def main() -> None:
         if isinstance(order := link.inbox.get(), channel.Score):
             link.send(score(order))
             return
+        if isinstance(order, channel.LoadEmbedder):
+            serve_embeddings(link, order)
         assert isinstance(order, channel.Load)
         worker = Worker(link, order)
     except Exception as error:

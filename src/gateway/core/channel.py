@@ -1,7 +1,9 @@
 """The messages between the front process and an engine's, each behind its length.
 
 Start-up goes Load, Progress…, Loaded, then Allocate, Ready. Caches are sized only when every base is in memory.
-From Loaded on, an Inspect gets an Inspected. A process that is sent a Score instead answers it, and is no engine.
+From Loaded on, an Inspect gets an Inspected.
+
+In place of Load, a process may be sent a Score, which it answers once; or a LoadEmbedder, and then Embeds.
 """
 
 import struct
@@ -10,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from gateway.core.generation import Event, GenerationRequest
-from gateway.core.specs import AdapterInfo, AdapterSpec, BaseSpec, Hardware, ModelInfo
+from gateway.core.specs import AdapterInfo, AdapterSpec, BaseSpec, EmbedderInfo, Hardware, ModelInfo
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -54,6 +56,27 @@ class Scored(_Message):
     dtype: str
 
 
+class LoadEmbedder(_Message):
+    base: BaseSpec
+    hardware: Hardware
+
+
+class EmbedderLoaded(_Message):
+    info: EmbedderInfo
+
+
+class Embed(_Message):
+    texts: list[str]
+    max_tokens: int
+    truncate: bool  # else, if one text is too long, none is embedded
+    dimensions: int
+
+
+class Embedded(_Message):
+    tokens: list[int]  # of each text, before any cut
+    vectors: bytes  # little-endian float32 [texts, dimensions]
+
+
 class Progress(_Message):
     done: int
     total: int
@@ -87,8 +110,8 @@ class Step(_Message):
     events: list[Event]
 
 
-Command = Load | Allocate | Inspect | Submit | Cancel | Score
-Report = Progress | Log | Loaded | Ready | Inspected | Failed | Step | Scored
+Command = Load | Allocate | Inspect | Submit | Cancel | Score | LoadEmbedder | Embed
+Report = Progress | Log | Loaded | Ready | Inspected | Failed | Step | Scored | EmbedderLoaded | Embedded
 
 LENGTH = struct.Struct("<I")
 commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)

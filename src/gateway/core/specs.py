@@ -58,3 +58,11 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     quantization: str | None
     vocab_size: int
     context_length: int
+
+
+class EmbedderInfo(Struct, frozen=True, kw_only=True):
+    modules: list[str]  # sentence-transformers' own
+    device: str
+    dtype: str
+    dimensions: int
+    context_length: int

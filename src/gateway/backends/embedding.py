@@ -1,0 +1,66 @@
+"""A sentence-transformers model: its own pooling, projections and default prompt."""
+
+from pathlib import Path
+
+import torch
+from sentence_transformers import SentenceTransformer
+
+from gateway.backends import placement
+from gateway.core.channel import Embed, Embedded
+from gateway.core.errors import LoadError, one_line
+from gateway.core.files import clean_view
+from gateway.core.specs import BaseSpec, EmbedderInfo, Hardware
+from gateway.runtime.machine import usable_cores
+
+_TOKENS_AT_ONCE = 8192  # with padding
+_UNLIMITED = 1 << 20  # static embeddings have no context
+
+
+class Embedder:
+    def __init__(self, spec: BaseSpec, hardware: Hardware) -> None:
+        torch.set_num_threads(hardware.threads or usable_cores())
+        device = placement.choose_device(spec.device)
+        # torch's 16-bit products are very slow on most CPUs.
+        dtype = "float32" if spec.dtype == "auto" and device.type == "cpu" else spec.dtype
+        try:
+            with clean_view(Path(spec.path)) as view:
+                self._model = SentenceTransformer(
+                    str(view),
+                    device=str(device),
+                    trust_remote_code=spec.trust_remote_code,
+                    local_files_only=not spec.trust_remote_code,
+                    model_kwargs={"dtype": dtype},
+                )
+        except Exception as error:
+            raise LoadError(f"sentence-transformers can't load {spec.path}: {one_line(error)}") from None
+        self._prompt = self._model.prompts.get(self._model.default_prompt_name) or ""
+        self.info = EmbedderInfo(
+            modules=[type(module).__name__ for module in self._model],
+            device=str(device),
+            dtype=str(next(self._model.parameters()).dtype).removeprefix("torch."),
+            dimensions=self._model.encode(["a"], show_progress_bar=False).shape[1],
+            context_length=int(min(self._model.max_seq_length or _UNLIMITED, _UNLIMITED)),
+        )
+
+    def embed(self, order: Embed) -> Embedded:
+        counts = [self._count(text) for text in order.texts]
+        if max(counts) > order.max_tokens and not order.truncate:
+            return Embedded(counts, b"")
+        if self.info.context_length < _UNLIMITED:
+            self._model.max_seq_length = order.max_tokens
+        batch = max(1, _TOKENS_AT_ONCE // max(1, min(max(counts), order.max_tokens)))
+        whole = self._model.encode(order.texts, batch_size=batch, convert_to_tensor=True, show_progress_bar=False)
+        whole = whole.float().cpu()
+        if not whole.isfinite().all():
+            raise LoadError(f"The embeddings are not finite in {self.info.dtype}. Serve it with --dtype float32.")
+        # Cut, a vector keeps its length: so one of a model that normalizes is still a unit vector.
+        cut = whole[:, : order.dimensions]
+        if order.dimensions < whole.shape[1]:
+            cut = torch.nn.functional.normalize(cut) * whole.norm(dim=1, keepdim=True)
+        return Embedded(counts, cut.numpy().astype("<f4").tobytes())
+
+    def _count(self, text: str) -> int:
+        tokenizer = self._model.tokenizer
+        if not callable(tokenizer):  # that of static embeddings
+            return len(tokenizer.encode(self._prompt + text, add_special_tokens=False))
+        return len(tokenizer(self._prompt + text, truncation=False, verbose=False)["input_ids"])
