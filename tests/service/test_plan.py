@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from gateway.config.discovery import discover
-from gateway.config.settings import DEFAULT_MODEL, Settings
+from gateway.config.settings import DEFAULT_EMBEDDING_MODEL, DEFAULT_MODEL, Settings
 from gateway.core.calls import Conversation
 from gateway.core.errors import LoadError
 from gateway.service.plan import Planner
@@ -43,7 +43,7 @@ def test_the_default_model_serves_only_when_there_is_no_other(adapters, zoo):
     assert list(plans(zoo.model("qwen2"))) == ["qwen2"]
     for name in ("one", "two"):
         shutil.rmtree(adapters / name)
-    assert [entry.name for entry in discover(Settings())] == [DEFAULT_MODEL]
+    assert [entry.name for entry in discover(Settings())] == [DEFAULT_MODEL, DEFAULT_EMBEDDING_MODEL]
     assert not plans(adapters=adapters)
 
 
@@ -70,6 +70,19 @@ def test_an_adapter_that_our_decoder_lacks_gets_the_fallback(adapters, zoo):
     for name in ("one", "two"):  # a base that is on the fallback anyway isn't loaded twice
         edit_json(adapters / name / "adapter_config.json", base_model_name_or_path=str(zoo.model("gpt2")))
     assert len({plan.base for plan in plans().values()}) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "embeds"), [('quantize = "nf4"', True), ("[defaults]\nseed = 1", True), ("truncate = true", False)]
+)
+def test_a_key_for_the_other_kind_of_model(zoo, tmp_path, line, embeds):
+    folder = zoo.copy(zoo.model("llama"))
+    if embeds:
+        (folder / "modules.json").write_text("[]")
+    (tmp_path / "a.toml").write_text(f"model = {json.dumps(str(folder))}\n{line}")
+    assert plans(folder, quantize="nf4")["llama"].embeds == embeds
+    with pytest.raises(LoadError, match=r"sets (quantize|defaults|truncate), which only"):
+        plans(tmp_path / "a.toml")
 
 
 def test_a_trainers_output(adapters, caplog):

@@ -6,7 +6,7 @@ from litestar.response.base import ASGIResponse
 from gateway.api.answering import answer
 from gateway.api.model_urls import AnyRequest, find_model
 from gateway.core.errors import RequestError
-from gateway.service.registry import Registry
+from gateway.service.registry import Registry, WrongKind
 from gateway.wire.decoding import read_object
 from gateway.wire.huggingface import HandlerExchange
 
@@ -21,7 +21,7 @@ async def generate(request: AnyRequest, registry: Registry) -> ASGIResponse:
             request, registry, named if isinstance(named, str) and named in registry.by_name else None
         )
     except RequestError as error:
-        if error.status != 400:
+        if error.status != 400 or isinstance(error, WrongKind):
             raise
         raise RequestError(
             "No model answers at the root. Post to /models/NAME, or set default = true in one manifest. "

@@ -43,13 +43,16 @@ def model_url(request: AnyRequest) -> ModelUrl | None:
     return url
 
 
-def find_model(request: AnyRequest, registry: Registry, name: str | None) -> tuple[str, ServedModel]:
-    """The URL's model, else the one of that `name`, else the default; and the name that it goes by."""
+def model_name(request: AnyRequest, registry: Registry, name: str | None) -> str | None:
+    """The URL's, else the body's `name`. None asks for the default."""
     if url := model_url(request):
-        name = url.name
-    elif name in _PLACEHOLDERS and name not in registry.by_name:
-        name = None
-    model = registry.find(name)
+        return url.name
+    return None if name in _PLACEHOLDERS and name not in registry.by_name else name
+
+
+def find_model(request: AnyRequest, registry: Registry, name: str | None) -> tuple[str, ServedModel]:
+    """The name that the request's model goes by, and the model."""
+    model = registry.find(name := model_name(request, registry, name))
     return name or model.plan.name, model
 
 

@@ -6,7 +6,6 @@ from msgspec import UNSET
 
 from gateway.api.answering import answer
 from gateway.api.model_urls import AnyRequest, find_model, model_url
-from gateway.service.model import ServedModel
 from gateway.service.registry import Registry
 from gateway.wire.chat import ChatExchange
 from gateway.wire.completions import CompletionExchange
@@ -25,17 +24,18 @@ async def completions(request: AnyRequest, registry: Registry) -> ASGIResponse:
 
 @get("/models")
 async def list_models(request: AnyRequest, registry: Registry) -> ModelList:
-    if model_url(request):
-        return ModelList(data=[_card(registry, *find_model(request, registry, None))])
-    return ModelList(data=[_card(registry, name, model) for name, model in registry.by_name.items()])
+    url = model_url(request)
+    return ModelList(data=[_card(registry, name) for name in ([url.name] if url else registry.by_name)])
 
 
 @get("/models/{name:path}")
 async def retrieve_model(request: AnyRequest, registry: Registry, name: str) -> ModelCard:
-    return _card(registry, *find_model(request, registry, name.removeprefix("/")))
+    url = model_url(request)
+    return _card(registry, url.name if url else name.removeprefix("/"))
 
 
-def _card(registry: Registry, name: str, model: ServedModel) -> ModelCard:
+def _card(registry: Registry, name: str) -> ModelCard:
+    model = registry.find_any(name)
     parent = model.plan.base_name if model.plan.adapter else None
     error = registry.errors.get(model.plan.name, UNSET)
     return ModelCard(

@@ -4,6 +4,7 @@ from gateway.cli import console, report
 from gateway.config.settings import Settings
 from gateway.core.errors import LoadError
 from gateway.service import verification
+from gateway.service.model import ServedModel
 from gateway.service.registry import Registry
 
 
@@ -14,9 +15,10 @@ async def check(settings: Settings, verify: bool) -> None:
         if not registry.models:
             raise LoadError(f"{settings.adapters} holds no manifest and no PEFT folder. Add one, or name a model.")
         samples = {}
+        bare_bases = [model.bare for model in registry.models if isinstance(model, ServedModel)]
         for model in registry.models:
             await registry.try_out(model)
-            if verify and not (model.plan.implied and any(other.bare is model for other in registry.models)):
+            if verify and isinstance(model, ServedModel) and model not in bare_bases:
                 samples[model] = await verification.sample(await registry.hold(model))
     finally:
         await registry.close()  # transformers needs the memory
@@ -24,7 +26,7 @@ async def check(settings: Settings, verify: bool) -> None:
     wrong = []
     for index, model in enumerate(registry.models):
         print("\n" * bool(index) + report.details(model), flush=True)
-        if model in samples:
+        if isinstance(model, ServedModel) and model in samples:
             result = await verification.compare(model, samples[model])
             print(report.verdict(model, result), flush=True)
             wrong += [] if result.agrees else [model.plan.name]

@@ -2,7 +2,7 @@
 
 from gateway.core.calls import Conversation
 from gateway.core.errors import RequestError
-from gateway.service.model import ServedModel
+from gateway.service.model import AnyModel, EmbeddingModel, ServedModel
 from gateway.service.verification import Comparison
 
 # An adapter's files don't say how its base was quantized in training.
@@ -27,11 +27,14 @@ def runs_on(model: ServedModel) -> str:
     return f"{info.device}, {info.kernels} kernels{graphs}"
 
 
-def lacks_qlora_base(model: ServedModel) -> bool:
-    return bool(model.plan.adapter) and not model.base.info.quantization
+def lacks_qlora_base(model: AnyModel) -> bool:
+    return isinstance(model, ServedModel) and bool(model.adapter) and not model.base.info.quantization
 
 
-def summary(model: ServedModel) -> str:
+def summary(model: AnyModel) -> str:
+    if isinstance(model, EmbeddingModel):
+        info = model.base.info
+        return f"{model.plan.name}: embeddings of {info.dimensions} dimensions; {info.dtype}; {info.device}"
     on = f" on {model.plan.base_name}" if model.plan.adapter else ""
     return f"{model.plan.name}: {backend(model)}{on}; {weights(model)}; {runs_on(model)}"
 
@@ -47,7 +50,24 @@ def contents(model: ServedModel) -> list[str]:
     return lines
 
 
-def details(model: ServedModel) -> str:
+def details(model: AnyModel) -> str:
+    lines = _embedding_facts(model) if isinstance(model, EmbeddingModel) else _facts(model)
+    return "\n".join([model.plan.name, *(f"  {label:<9} {value}" for label, value in lines.items() if value)])
+
+
+def _embedding_facts(model: EmbeddingModel) -> dict[str, str | None]:
+    info, manifest = model.base.info, model.plan.manifest
+    return {
+        "aliases": ", ".join(manifest.aliases),
+        "backend": f"sentence-transformers ({', '.join(info.modules)})",
+        "gives": f"embeddings of {info.dimensions} dimensions",
+        "weights": info.dtype,
+        "runs on": info.device,
+        "context": f"{model.context_length} tokens; a longer text is {'cut' if manifest.truncate else 'refused'}",
+    }
+
+
+def _facts(model: ServedModel) -> dict[str, str | None]:
     plan, info, text = model.plan, model.base.info, model.text
     stops = [
         f"{token} {text.tokenizer.token_bytes(token).decode(errors='replace')!r}" for token in sorted(model.stop_ids)
@@ -72,7 +92,7 @@ def details(model: ServedModel) -> str:
         lines |= {"prompt": repr(text.tokenizer.decode(ids)), "ids": str(ids)}
     except RequestError as error:
         lines["prompt"] = str(error)
-    return "\n".join([plan.name, *(f"  {label:<9} {value}" for label, value in lines.items() if value)])
+    return lines
 
 
 def verdict(model: ServedModel, result: Comparison) -> str:

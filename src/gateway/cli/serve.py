@@ -15,7 +15,7 @@ from gateway.cli import console, report
 from gateway.config.settings import Settings
 from gateway.core.errors import LoadError
 from gateway.service.live import LiveModels
-from gateway.service.model import ServedModel
+from gateway.service.model import AnyModel
 from gateway.service.registry import Registry
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ async def serve(settings: Settings, listener: socket.socket, api_key: str | None
         await registry.close()
 
 
-def _describe(models: list[ServedModel]) -> None:
+def _describe(models: list[AnyModel]) -> None:
     for model in models[:_DESCRIBED]:
         log.info("%s", report.summary(model))
     if len(models) > _DESCRIBED:
@@ -91,6 +91,9 @@ def _announce(registry: Registry, listener: socket.socket, has_key: bool) -> Non
     if not models:
         print(f"Serving at {url}. It has no model yet: put one in {registry.settings.adapters}", flush=True)
         return
-    body = {"model": models[0].plan.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 50}
+    first = min(models, key=lambda model: model.plan.embeds).plan
+    chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 50}
+    route, fields = ("embeddings", {"input": "Hello"}) if first.embeds else ("chat/completions", chat)
+    body = {"model": first.name, **fields}
     key = ' -H "Authorization: Bearer $GATEWAY_API_KEY"' if has_key else ""
-    print(f"Serving at {url}. Try: curl {url}/chat/completions{key} -d {shlex.quote(json.dumps(body))}", flush=True)
+    print(f"Serving at {url}. Try: curl {url}/{route}{key} -d {shlex.quote(json.dumps(body))}", flush=True)

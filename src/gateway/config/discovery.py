@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gateway.config.manifest import Manifest, locate, read_manifest
-from gateway.config.settings import DEFAULT_MODEL, Settings
+from gateway.config.settings import DEFAULT_EMBEDDING_MODEL, DEFAULT_MODEL, Settings
 from gateway.core.errors import LoadError
-from gateway.core.files import ADAPTER_CONFIG, CONFIG, first_file
+from gateway.core.files import ADAPTER_CONFIG, CONFIG, MODULES, first_file
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 class Named:
     name: str
     manifest: Manifest  # a folder or a hub id is given as `model`, even if it turns out to be an adapter
-    implied: bool = False  # the default model, which the user didn't name
+    implied: bool = False  # a default model, which the user didn't name
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def discover(settings: Settings) -> list[Named]:
             else:
                 log.warning("skipping %s", why_no_model(Path(source.reference)))
     if not sources and not settings.adapters:
-        return [Named(DEFAULT_MODEL, Manifest(model=DEFAULT_MODEL), implied=True)]
+        return [Named(name, Manifest(model=name), implied=True) for name in (DEFAULT_MODEL, DEFAULT_EMBEDDING_MODEL)]
     return [source.read() for source in sources]
 
 
@@ -81,7 +81,7 @@ def scan(directory: Path, read: Callable[[Source], Manifest | None]) -> list[Sou
 
 
 def holds_model(folder: Path) -> bool:
-    return first_file(folder, (ADAPTER_CONFIG, CONFIG)) is not None
+    return first_file(folder, (ADAPTER_CONFIG, CONFIG, MODULES)) is not None
 
 
 def why_no_model(folder: Path) -> str:

@@ -46,6 +46,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     default: bool = False
     trust_remote_code: bool | None = None
     backend: Backend = "auto"
+    truncate: bool = False  # this and the next are for embedding models
+    tiktoken_encoding: Text = "cl100k_base"
     defaults: Options = msgspec.field(default_factory=Options)
     endpoint: Endpoint = Endpoint()
 

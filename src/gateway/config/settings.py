@@ -9,6 +9,7 @@ from gateway.core.errors import LoadError
 from gateway.core.specs import Dtype, Hardware, Quantize
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Settings(Struct, frozen=True, kw_only=True):

@@ -13,6 +13,7 @@ from typing import Any
 from gateway.core.errors import LoadError
 
 CONFIG = "config.json"
+MODULES = "modules.json"  # of a sentence-transformers model
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 MODEL_WEIGHTS = (
@@ -74,7 +75,7 @@ def digest_of(files: Iterable[Path]) -> str:
 
 def is_model_file(name: str) -> bool:
     """A whole model's config, its weights, or a shard of them."""
-    return name == CONFIG or (
+    return name in (CONFIG, MODULES) or (
         name.startswith(("model", "pytorch_model")) and name.endswith((".json", ".safetensors", ".bin"))
     )
 

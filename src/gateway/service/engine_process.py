@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from gateway.core import channel
-from gateway.core.errors import EngineStopped, LoadError
+from gateway.core.errors import EngineStopped, GenerationFailed, LoadError
 from gateway.core.generation import Event, GenerationRequest
-from gateway.core.specs import AdapterInfo, AdapterSpec, BaseSpec, Hardware
+from gateway.core.specs import AdapterInfo, AdapterSpec, BaseSpec, EmbedderInfo, Hardware
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +78,18 @@ class EngineProcess:
         """In place of `load`."""
         return await self._ask(order, channel.Scored)
 
+    async def load_embedder(self, base: BaseSpec, hardware: Hardware) -> EmbedderInfo:
+        """In place of `load`."""
+        return (await self._ask(channel.LoadEmbedder(base, hardware), channel.EmbedderLoaded)).info
+
+    async def embed(self, order: channel.Embed) -> channel.Embedded:
+        self.check_running()
+        report = await self._exchange(order)
+        if isinstance(report, channel.Embedded):
+            return report
+        self.check_running()
+        raise GenerationFailed(report.reason if isinstance(report, channel.Failed) else "The model failed.")
+
     def new_id(self) -> int:
         return next(self._ids)
 
@@ -105,12 +117,16 @@ class EngineProcess:
         self.kill()
         await self._process.wait()
 
+    async def _exchange(self, command: channel.Command) -> channel.Report | None:
+        if self._relay.done():
+            return None
+        reply: asyncio.Future[channel.Report | None] = asyncio.get_running_loop().create_future()
+        self._replies.append(reply)
+        self._send(command)
+        return await reply
+
     async def _ask(self, command: channel.Command, kind: type[R]) -> R:
-        report = None
-        if not self._relay.done():
-            self._replies.append(reply := asyncio.get_running_loop().create_future())
-            self._send(command)
-            report = await reply
+        report = await self._exchange(command)
         if isinstance(report, kind):
             return report
         reason = report.reason if isinstance(report, channel.Failed) else await self._how_it_ended()
@@ -139,7 +155,7 @@ class EngineProcess:
                 case channel.Progress(done, total):
                     self._on_progress(done, total)
                 case _:
-                    served |= isinstance(report, channel.Ready)
+                    served |= isinstance(report, channel.Ready | channel.EmbedderLoaded)
                     self._reply(report)
         if served and not self.stopped:
             self._stop(f"The engine of {self.name} has stopped. Restart the server.")

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -9,7 +10,7 @@ from huggingface_hub import errors
 
 from gateway.config.discovery import holds_model, why_no_model
 from gateway.core.errors import LoadError, one_line
-from gateway.core.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, MODEL_WEIGHTS, first_file, read_json
+from gateway.core.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, MODEL_WEIGHTS, MODULES, first_file, read_json
 
 log = logging.getLogger(__name__)
 
@@ -51,20 +52,15 @@ def _download(reference: str) -> Path:
 
 def _download_files(repo: str, prefix: str, revision: str) -> Path:
     listed = [file.rfilename for file in hub.model_info(repo, revision=revision, timeout=30).siblings or []]
-    inside = (name.removeprefix(prefix) for name in listed if name.startswith(prefix))
-    names = sorted(name for name in inside if "/" not in name)
-    layouts = [
-        (config, file)
-        for config, files in ((CONFIG, MODEL_WEIGHTS), (ADAPTER_CONFIG, ADAPTER_WEIGHTS))
-        for file in files
-    ]
-    config, weights = next((pair for pair in layouts if set(pair) <= set(names)), (None, None))
-    if config is None or weights is None:
+    inside = sorted(name.removeprefix(prefix) for name in listed if name.startswith(prefix))
+    layouts = [(CONFIG, MODEL_WEIGHTS), (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+    config = next((config for config, files in layouts if config in inside and set(files) & set(inside)), None)
+    if config is None and MODULES not in inside:
         found = [f"{repo}/{Path(name).parent}" for name in listed if name.endswith(f"/{ADAPTER_CONFIG}")]
         fix = f"Name a subfolder, such as {found[-1]}." if found else "GGUF and ONNX are not supported."
         raise LoadError(f"{repo}/{prefix}".rstrip("/") + f" has no transformers checkpoint and no PEFT adapter. {fix}")
-    folder = Path(hub.hf_hub_download(repo, prefix + config, revision=revision)).parent
-    commit = (folder / config).parents[prefix.count("/")].name
+    first = Path(hub.hf_hub_download(repo, prefix + (config or MODULES), revision=revision))
+    folder, commit = first.parent, first.parents[prefix.count("/")].name
 
     def get(name: str) -> None:
         if not (folder / name).is_file():
@@ -72,13 +68,21 @@ def _download_files(repo: str, prefix: str, revision: str) -> Path:
                 log.info("downloading %s of %s", prefix + name, repo)
             hub.hf_hub_download(repo, prefix + name, revision=commit)
 
-    for name in names:
-        if name.endswith(_SMALL_FILES) and name not in MODEL_WEIGHTS:
-            get(name)
-    get(weights)
-    if weights.endswith(".json"):
-        for shard in sorted(set(read_json(folder / weights).get("weight_map", {}).values())):
-            get(shard)
+    def get_folder(own: Path, choices: tuple[str, ...]) -> None:
+        names = {Path(name).name: name for name in inside if Path(name).parent == own}
+        for short, name in names.items():
+            if short.endswith(_SMALL_FILES) and short not in MODEL_WEIGHTS:
+                get(name)
+        if weights := next((names[choice] for choice in choices if choice in names), None):
+            get(weights)
+            shards = read_json(folder / weights).get("weight_map", {}) if weights.endswith(".json") else {}
+            for shard in sorted(set(shards.values())):
+                get(str(own / shard))
+
+    get_folder(Path(), ADAPTER_WEIGHTS if config == ADAPTER_CONFIG else MODEL_WEIGHTS)
+    # sentence-transformers numbers the folders of its modules: 1_Pooling, 2_Dense.
+    for module in {Path(name).parent for name in inside if MODULES in inside and re.match(r"\d+_.*/", name)}:
+        get_folder(module, MODEL_WEIGHTS)
     return folder
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from gateway.config.discovery import Source, adapters_directory, from_arguments
 from gateway.core.errors import LoadError, RequestError, one_line
-from gateway.service.loading import in_background
-from gateway.service.model import ServedModel
+from gateway.service.background import in_background
+from gateway.service.model import AnyModel
 from gateway.service.plan import NameClash
 from gateway.service.registry import Registry
 from gateway.service.survey import Sighting, Surveyor
@@ -35,7 +35,7 @@ class _Entry:
 
 
 class LiveModels:
-    def __init__(self, registry: Registry, on_load: Callable[[ServedModel], None] = lambda model: None) -> None:
+    def __init__(self, registry: Registry, on_load: Callable[[AnyModel], None] = lambda model: None) -> None:
         self._registry, self._on_load = registry, on_load
         self._directory = adapters_directory(registry.settings)
         self._surveyor = Surveyor(self._directory)
@@ -67,7 +67,7 @@ class LiveModels:
     async def load(self, name: str, path: str, replace: bool) -> None:
         source = Source(name, str(self._inside(path)))
         served, entry = self._registry.by_name.get(name), self._entries.get(name)
-        if served and (not served.adapter or served.plan.name != name):
+        if served and (not served.plan.adapter or served.plan.name != name):
             raise RequestError(f"{name!r} is the name of a base model, or an alias. Choose another.", "lora_name")
         same = entry and _is_same(entry.seen.source, source)
         if served and not same and not replace:
@@ -91,8 +91,8 @@ class LiveModels:
 
     async def unload(self, name: str) -> None:
         """A folder in the directory stays unloaded until it changes."""
-        model = self._registry.find(name)
-        if not model.adapter or model.plan.name != name:
+        model = self._registry.find_any(name)
+        if not model.plan.adapter or model.plan.name != name:
             raise RequestError(f"{name!r} is a base model or an alias, and can't be unloaded.", "lora_name")
         async with self._entries[name].lock if name in self._entries else contextlib.nullcontext():
             self._registry.drop(name)

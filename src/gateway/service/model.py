@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from gateway.core.specs import AdapterInfo, ModelInfo
+from gateway.core.specs import AdapterInfo, EmbedderInfo, ModelInfo
 from gateway.service.adapter_store import Copy
 from gateway.service.engine_process import EngineProcess
 from gateway.service.plan import Plan
@@ -40,3 +40,22 @@ class ServedModel:
     @property
     def stop_ids(self) -> frozenset[int]:
         return frozenset(token for token in self.text.eos_ids if 0 <= token < self.vocab_size)
+
+
+@dataclass(frozen=True, eq=False)
+class Embedder:
+    """As `Base`."""
+
+    engine: EngineProcess
+    info: EmbedderInfo
+
+
+@dataclass(frozen=True, eq=False)
+class EmbeddingModel:
+    plan: Plan
+    base: Embedder
+    context_length: int
+    created: int = field(default_factory=lambda: int(time.time()))
+
+
+AnyModel = ServedModel | EmbeddingModel

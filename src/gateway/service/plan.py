@@ -15,9 +15,12 @@ from gateway.config.manifest import Manifest, locate
 from gateway.config.settings import Settings, check_device
 from gateway.core.adapter_config import RawConfig, adapter_files, read_adapter_config, why_fallback
 from gateway.core.errors import LoadError
-from gateway.core.files import ADAPTER_CONFIG, CONFIG, is_adapter, model_stamp, read_json, stamp_of
+from gateway.core.files import ADAPTER_CONFIG, CONFIG, MODULES, is_adapter, model_stamp, read_json, stamp_of
 from gateway.core.specs import DECODER_TYPES, AdapterSpec, BaseSpec
 from gateway.service import hub
+
+_EMBEDDING_KEYS = ("truncate", "tiktoken_encoding")
+_GENERATING_KEYS = ("adapter", "quantize", "template", "system", "backend", "defaults", "endpoint")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,7 @@ class Plan:
     adapter: AdapterSpec | None = None
     adapter_bytes: int = 0  # on disk
     why_fallback: str | None = None  # if the adapter is the reason
+    embeds: bool = False  # a sentence-transformers model
     implied: bool = False  # the user didn't name it
 
     @property
@@ -84,6 +88,9 @@ class Planner:
     def _plan(self, entry: Named, base_of: Callable[[str], _Base]) -> Plan:
         manifest, settings = entry.manifest, self._settings
         model, folder = manifest.model, self._fetch(manifest.adapter or manifest.model or "")
+        if (folder / MODULES).is_file():
+            return self._embedding_plan(entry, folder)
+        _refuse_keys(entry, _EMBEDDING_KEYS, "an embedding model")
         adapter, size, reason = None, 0, None
         if manifest.adapter or is_adapter(folder):
             if not (folder / ADAPTER_CONFIG).is_file():
@@ -98,7 +105,6 @@ class Planner:
         reason = reason if base.may_run_on_decoder else None
         quantize = manifest.quantize or settings.quantize
         quantize = None if quantize == "none" else quantize
-        trusted = settings.trust_remote_code if manifest.trust_remote_code is None else manifest.trust_remote_code
         return Plan(
             name=entry.name,
             manifest=replace(manifest, context_length=manifest.context_length or settings.context_length),
@@ -111,13 +117,47 @@ class Planner:
                 quantize=quantize,
                 double_quant=manifest.double_quant or not quantize,
                 backend="transformers" if reason else manifest.backend,
-                trust_remote_code=trusted,
+                trust_remote_code=self._trusts(manifest),
             ),
             adapter=adapter,
             adapter_bytes=size,
             why_fallback=reason and f"our decoder doesn't implement {reason}",
             implied=entry.implied,
         )
+
+    def _embedding_plan(self, entry: Named, folder: Path) -> Plan:
+        """--quantize and --context-length are meant for the models that generate."""
+        manifest, settings, kind = entry.manifest, self._settings, "SentenceTransformer"
+        if is_adapter(folder):
+            raise LoadError(
+                f"{folder} is an adapter for an embedding model. Merge it into its base, and serve the result."
+            )
+        if (described := folder / "config_sentence_transformers.json").is_file():
+            kind = read_json(described).get("model_type", kind)
+        if kind != "SentenceTransformer":
+            raise LoadError(f"{folder} is a {kind}, which gives no dense embeddings. Name a SentenceTransformer.")
+        _refuse_keys(entry, _GENERATING_KEYS, "a model that generates text")
+        base = BaseSpec(
+            path=str(folder),
+            stamp=model_stamp(folder),
+            device=check_device(manifest.device or settings.device),
+            dtype=manifest.dtype or settings.dtype,
+            trust_remote_code=self._trusts(manifest),
+        )
+        base_name = default_name(manifest.model or "")
+        return Plan(
+            name=entry.name, manifest=manifest, base_name=base_name, base=base, embeds=True, implied=entry.implied
+        )
+
+    def _trusts(self, manifest: Manifest) -> bool:
+        return self._settings.trust_remote_code if manifest.trust_remote_code is None else manifest.trust_remote_code
+
+
+def _refuse_keys(entry: Named, keys: tuple[str, ...], kind: str) -> None:
+    unset = Manifest()
+    for key in keys:
+        if getattr(entry.manifest, key) not in (getattr(unset, key), "none"):
+            raise LoadError(f"the manifest of {entry.name} sets {key}, which only {kind} has. Remove it.")
 
 
 def check_names(named: Collection[Named]) -> None:

@@ -3,41 +3,60 @@
 import asyncio
 import dataclasses
 import time
+from typing import TypeVar
 
 from gateway.config.discovery import Named, discover
 from gateway.config.settings import Settings
 from gateway.core.calls import Call, Options
+from gateway.core.embeddings import EmbeddingCall
 from gateway.core.errors import AdapterChanged, LoadError, ModelNotFound, RequestError, StillLoading
 from gateway.core.specs import AdapterSpec
 from gateway.service.adapter_store import AdapterStore
 from gateway.service.admission import admit
-from gateway.service.loading import ModelLoader, ShowProgress, in_background, no_progress
-from gateway.service.model import ServedModel
+from gateway.service.background import in_background
+from gateway.service.embeddings import embed
+from gateway.service.engines import Engines, ShowProgress, no_progress
+from gateway.service.loading import ModelLoader
+from gateway.service.model import AnyModel, EmbeddingModel, ServedModel
 from gateway.service.plan import check_names
 
 _TRIED_AT_START = 8  # adapters. Of the others, only the configs and the tensors' shapes are checked.
 _WAIT_FOR_FILES = 60  # seconds
+
+M = TypeVar("M", ServedModel, EmbeddingModel)
+
+
+class WrongKind(RequestError):
+    def __init__(self, name: str, embeds: bool, fitting: list[str]) -> None:
+        problem = "is an embedding model: it answers only at /v1/embeddings" if embeds else "gives no embeddings"
+        fix = (
+            f"Use {', '.join(fitting[:10])}."
+            if fitting
+            else f"This server has no {'chat' if embeds else 'embedding'} model."
+        )
+        super().__init__(f"The model {name!r} {problem}. {fix}", "model")
 
 
 class Registry:
     def __init__(self, settings: Settings, show_progress: ShowProgress = no_progress) -> None:
         self.settings = settings
         self.errors: dict[str, str] = {}  # by name: why its latest files are not served
-        self._loader, self._store = ModelLoader(settings, show_progress), AdapterStore()
-        self._named: dict[str, ServedModel] = {}
-        self._by_name: dict[str, ServedModel] | None = None
+        self._engines, self._store = Engines(settings, show_progress), AdapterStore()
+        self._loader = ModelLoader(settings, self._engines)
+        self._named: dict[str, AnyModel] = {}
+        self._by_name: dict[str, AnyModel] | None = None
 
     async def start(self) -> None:
         """Returns when every model can answer, or raises LoadError. Call `close` in both cases."""
         models = await self._loader.load(await in_background(lambda: discover(self.settings)))
-        await asyncio.gather(*map(self.try_out, [model for model in models if model.adapter][:_TRIED_AT_START]))
+        await asyncio.gather(*map(self.try_out, [model for model in models if model.plan.adapter][:_TRIED_AT_START]))
         self._named = {model.plan.name: model for model in models}
         self._publish()
 
     async def keep_ahead(self) -> None:
         await self._store.keep_ahead(spec for name in list(self._named) if (spec := self._adapter_of(name)))
 
-    async def put(self, named: Named) -> ServedModel:
+    async def put(self, named: Named) -> AnyModel:
         """Adds or replaces a model, once it has answered. On a LoadError, all stays as it was."""
         others = [model.plan for name, model in self._named.items() if name != named.name]
         [model] = await self._loader.load([named], others)
@@ -58,21 +77,24 @@ class Registry:
             self._publish()
 
     def end_spare_engines(self) -> None:
-        self._loader.end_spare_engines({model.base for model in self._named.values()})
+        self._engines.end_spare({model.base for model in self._named.values()})
 
     async def close(self) -> None:
-        await self._loader.close()
+        await self._engines.close()
         self._store.close()
 
-    async def try_out(self, model: ServedModel) -> None:
-        """Computes one token, which takes an adapter into memory."""
-        held = await self._held(model)
+    async def try_out(self, model: AnyModel) -> None:
+        """Computes one token, which takes an adapter into memory; or one embedding."""
+        held = await self._held(model) if isinstance(model, ServedModel) else model
         try:
-            await (await admit(held, Call(model=None, prompts=[[0]], options=Options(max_tokens=1)))).collect()
+            if isinstance(held, EmbeddingModel):
+                await embed(held, EmbeddingCall(["a"], truncate=True))
+            else:
+                await (await admit(held, Call(model=None, prompts=[[0]], options=Options(max_tokens=1)))).collect()
         except RequestError as error:
             reason = str(error)
-            if held.copy and model.plan.adapter:
-                reason = reason.replace(held.copy.spec.path, model.plan.adapter.path)
+            if isinstance(held, ServedModel) and held.copy and held.plan.adapter:
+                reason = reason.replace(held.copy.spec.path, held.plan.adapter.path)
             raise LoadError(f"{model.plan.name} can't answer. {reason}") from None
 
     async def hold(self, model: ServedModel) -> ServedModel:
@@ -93,26 +115,39 @@ class Registry:
             model.base.engine.check_running()
 
     @property
-    def by_name(self) -> dict[str, ServedModel]:
+    def by_name(self) -> dict[str, AnyModel]:
         """Aliases and bare bases too."""
         if self._by_name is None:
             raise StillLoading
         return self._by_name
 
     @property
-    def models(self) -> list[ServedModel]:
+    def models(self) -> list[AnyModel]:
         return [model for name, model in self.by_name.items() if name == model.plan.name]
 
+    def find_any(self, name: str) -> AnyModel:
+        if name not in self.by_name:
+            raise ModelNotFound(name, self.by_name, self.errors.get(name))
+        return self.by_name[name]
+
     def find(self, name: str | None) -> ServedModel:
-        """Without a name: the model with `default = true`, or the only one that the user named."""
+        """Without a name: the model with `default = true`, or the only one of its kind that the user named."""
+        return self._find(name, ServedModel)
+
+    def find_embedder(self, name: str | None) -> EmbeddingModel:
+        return self._find(name, EmbeddingModel)
+
+    def _find(self, name: str | None, kind: type[M]) -> M:
+        if name and isinstance(model := self.find_any(name), kind):
+            return model
+        fitting = [model for model in self.models if isinstance(model, kind)]
+        names = [model.plan.name for model in fitting]
         if name:
-            if name not in self.by_name:
-                raise ModelNotFound(name, self.by_name, self.errors.get(name))
-            return self.by_name[name]
-        named = [model for model in self.models if not model.plan.implied] or self.models
+            raise WrongKind(name, kind is ServedModel, names)
+        named = [model for model in fitting if not model.plan.implied] or fitting
         candidates = [model for model in named if model.plan.manifest.default] or named
         if len(candidates) != 1:
-            raise RequestError(f"`model` is required. Available models: {', '.join(self.by_name) or 'none'}.", "model")
+            raise RequestError(f"`model` is required. Available models: {', '.join(names) or 'none'}.", "model")
         return candidates[0]
 
     async def _held(self, model: ServedModel) -> ServedModel:
@@ -122,7 +157,7 @@ class Registry:
     def _adapter_of(self, name: str) -> AdapterSpec | None:
         return self._named[name].plan.adapter if name in self._named else None
 
-    def _forget(self, model: ServedModel) -> None:
+    def _forget(self, model: AnyModel) -> None:
         if (spec := model.plan.adapter) and all(other.plan.adapter != spec for other in self._named.values()):
             self._store.drop(spec)
 
@@ -130,7 +165,7 @@ class Registry:
         by_name = {name: model for model in self._named.values() for name in model.plan.names}
         # Where adapters load one base in several ways, the bare base is the one nearest to the command line's.
         quantize = self.settings.quantize
-        bare = [model.bare for model in self._named.values() if model.bare]
+        bare = [model.bare for model in self._named.values() if isinstance(model, ServedModel) and model.bare]
         for model in sorted(
             bare, key=lambda each: (each.plan.base.backend != "auto", each.plan.base.quantize != quantize)
         ):

@@ -1,0 +1,15 @@
+"""What is asked of an embedding model, and what it gives."""
+
+from msgspec import Struct
+
+
+class EmbeddingCall(Struct, frozen=True):
+    inputs: list[str | list[int]]  # the ids are tiktoken's, not the model's
+    dimensions: int | None = None
+    truncate: bool | None = None  # None: as the manifest says
+    max_tokens: int | None = None
+
+
+class Embeddings(Struct, frozen=True):
+    vectors: list[bytes]  # little-endian float32
+    tokens: int
