@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from gateway.core.errors import LoadError
 from tests.support import oracle
+from tests.support.adapters import assert_one_batch_matches
 from tests.support.engine import LocalEngine
 from tests.support.models import edit_json
 
@@ -121,11 +122,16 @@ def test_a_checkpoint_stored_in_4_bits(zoo, tmp_path, backend, kind, double, ski
         bnb_4bit_use_double_quant=double,
         llm_int8_skip_modules=["lm_head", *skip],
     )
-    AutoModelForCausalLM.from_pretrained(base, quantization_config=config, dtype=torch.float32).save_pretrained(
+    AutoModelForCausalLM.from_pretrained(base, quantization_config=config, dtype=torch.bfloat16).save_pretrained(
         tmp_path
     )
     info = assert_serves_as(tmp_path, oracle.load(base, quantize=kind, double_quant=double, skip=skip), backend=backend)
     assert info.quantization.startswith(kind)
+    kinds = {"DoRA": {"use_dora": True}, "own head": {"modules_to_save": ["lm_head"]}}
+    bare = oracle.load(base, quantize=kind, double_quant=double, skip=skip)
+    assert_one_batch_matches(
+        LocalEngine(tmp_path, dtype="float32", backend=backend), bare, kinds, tmp_path / "adapters"
+    )
     with pytest.raises(LoadError, match=f"already quantized as {kind}"):
         LocalEngine(tmp_path, quantize="fp4" if kind == "nf4" else "nf4")
 

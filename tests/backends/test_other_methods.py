@@ -1,6 +1,9 @@
 """The adapters that only the fallback runs, all on one base."""
 
+import gc
+
 import peft
+import psutil
 import pytest
 import torch
 from peft.tuners.lora.config import BdLoraConfig, KasaConfig
@@ -89,3 +92,11 @@ def test_module_names_from_an_older_transformers(tmp_path):
             tensors[f"{module}.lora_B.weight"] = torch.randn(outputs, 4) / 4
     save_file(tensors, tmp_path / "adapter_model.safetensors")
     assert matches(LocalEngine(base, dtype="float32"), tmp_path, oracle.load(base, tmp_path))
+
+
+def test_the_fallback_keeps_no_mapping_of_its_files(zoo):
+    folder = zoo.copy(zoo.model("gpt2", torch.float32))
+    engine = LocalEngine(folder)
+    gc.collect()
+    assert not [mapping.path for mapping in psutil.Process().memory_maps() if mapping.path.startswith(str(folder))]
+    assert engine.generate([5]).tokens

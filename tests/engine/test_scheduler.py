@@ -246,6 +246,17 @@ def test_steady_traffic_keeps_no_adapter_out():
     assert other in answered
 
 
+def test_an_adapter_that_nobody_waits_for_holds_up_no_other():
+    engine, loader, submit = pooled(slots=1)
+    submit("a", max_tokens=50)
+    other = submit("b")
+    for _ in range(4):
+        engine.step()
+        loader.finish()
+    engine.cancel(other)
+    assert submit("a") in {event.request for event in engine.step()}
+
+
 def test_pages_are_reused_before_new_ones_are_touched():
     pool = PagePool(1000)
     for _ in range(10):

@@ -220,7 +220,7 @@ def test_another_method_gets_an_engine_for_as_long_as_it_is_there(server, direct
     assert server.http.get("/health").status_code == 200
 
 
-def test_the_routes_that_load_and_unload(server, directory, versions, version_of):
+def test_the_routes_that_load_and_unload(server, directory, base, versions, version_of):
     def load(name, path, **more):
         return server.post("load_lora_adapter", lora_name=name, lora_path=str(path), **more)
 
@@ -237,10 +237,13 @@ def test_the_routes_that_load_and_unload(server, directory, versions, version_of
     for name in ("team/api", "first5"):
         assert server.post("unload_lora_adapter", lora_name=name).status_code == 200
         assert server.post("unload_lora_adapter", lora_name=name).status_code == 404
+    wait_until(lambda: "checkpoint-2?" in server.log)
     put(server, versions[0], directory / "later")  # so the directory has been looked at since
     assert not {"team/api", "first5"} & cards(server).keys()
     assert load("first5", "first5").status_code == 200
     assert version_of("first5") == 0
+    shutil.copytree(base, directory / ".whole")
+    assert "has no adapter" in load("whole", ".whole").text
     assert load("llama", "first5", load_inplace=True).status_code == 400
     assert server.post("unload_lora_adapter", lora_name="llama").status_code == 400
     assert load("two\nlines", "first5").json()["error"]["param"] == "lora_name"
@@ -251,3 +254,29 @@ def test_only_paths_inside_the_directory_can_be_loaded(server, directory, versio
     outside = [versions[1], f"../{versions[1].parent.name}/{versions[1].name}", ".link", ".", "owner/name", "a\0b"]
     errors = [server.post("load_lora_adapter", lora_name="x", lora_path=str(path)).json()["error"] for path in outside]
     assert {(error["param"], "inside the adapters" in error["message"]) for error in errors} == {("lora_path", True)}
+
+
+def test_a_copy_of_several_files_is_not_served_halfway(server, directory, versions, version_of):
+    folder = put(server, versions[0], directory / "synced")
+    unfinished = shutil.copyfile(versions[1] / WEIGHTS, folder / f".{WEIGHTS}.Xy12ab")  # as rsync names it
+    shutil.copyfile(versions[1] / "adapter_config.json", folder / "adapter_config.json")
+    put(server, versions[0], directory / "meanwhile")
+    assert server.log.count("synced: lora on") == 1
+    unfinished.rename(folder / WEIGHTS)
+    wait_until(lambda: version_of("synced") == 1)
+
+
+def test_aliases_pass_between_manifests_without_a_gap(server, directory, versions, version_of):
+    def write(name, version, alias):
+        (directory / f"{name}.toml").write_text(f'adapter = "{versions[version]}"\naliases = ["{alias}"]')
+
+    write("blue", 0, "prod"), write("green", 1, "next")
+    (directory / "linked").symlink_to(versions[1])
+    wait_until(lambda: {"prod", "next", "linked"} <= cards(server).keys())
+    write("blue", 0, "next"), write("green", 1, "prod")
+    wait_until(lambda: (version_of("prod"), version_of("next")) == (1, 0))
+    (directory / "green.toml").rename(directory / "teal.toml")
+    wait_until(lambda: version_of("prod") == 1 and "green" not in cards(server))
+    write("linked", 2, "unused")
+    wait_until(lambda: "two models are called 'linked'" in server.log)
+    assert version_of("linked") == 1

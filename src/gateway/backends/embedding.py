@@ -6,6 +6,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 from gateway.backends import placement
+from gateway.backends.fallback.model import unmap
 from gateway.core.channel import Embed, Embedded
 from gateway.core.errors import LoadError, one_line
 from gateway.core.files import clean_view
@@ -33,6 +34,7 @@ class Embedder:
                 )
         except Exception as error:
             raise LoadError(f"sentence-transformers can't load {spec.path}: {one_line(error)}") from None
+        unmap(self._model)
         self._prompt = self._model.prompts.get(self._model.default_prompt_name) or ""
         self.info = EmbedderInfo(
             modules=[type(module).__name__ for module in self._model],

@@ -30,8 +30,11 @@ class _Server(uvicorn.Server):
         timeouts = {"timeout_keep_alive": 75, "timeout_graceful_shutdown": 5}
         super().__init__(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", **timeouts))  # type: ignore[arg-type]
         self.registry = registry
+        self.loading: asyncio.Task[None] | None = None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.loading:
+            self.loading.cancel()
         await self.registry.close()  # first, so that open streams end with an error and don't hold up the exit
         await super().shutdown(sockets)
 
@@ -60,14 +63,13 @@ async def serve(settings: Settings, listener: socket.socket, api_key: str | None
         try:
             await live.run(on_start=lambda: _announce(registry, listener, bool(api_key)))
         except Exception:
-            if not server.should_exit:  # else it failed because the server is stopping its engines
-                server.should_exit = True
-                raise
+            server.should_exit = True
+            raise
 
-    loading = asyncio.create_task(load())
+    server.loading = loading = asyncio.create_task(load())
     try:
         await server.serve([listener])
-        if loading.done():
+        if loading.done() and not loading.cancelled():
             loading.result()
     finally:
         loading.cancel()

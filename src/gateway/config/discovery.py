@@ -75,8 +75,13 @@ def scan(directory: Path, read: Callable[[Source], Manifest | None]) -> list[Sou
     entries.sort(key=lambda entry: entry.name)
     found = [Source(Path(entry.name).stem, entry.path) for entry in entries if entry.name.lower().endswith(".toml")]
     references = [ref for source in found if (own := read(source)) for ref in (own.model, own.adapter) if ref]
-    used = {folder for ref in references for path in [Path(ref).resolve()] for folder in (path, *path.parents)}
-    folders = (entry for entry in entries if entry.is_dir() and not (used and Path(entry.path).resolve() in used))
+    paths = [path for ref in references for path in (Path(ref), Path(ref).resolve())]
+    used = {folder for path in paths for folder in (path, *path.parents)}
+    # A link is a name of its own, unless a manifest's path goes through it.
+    homes = {Path(os.path.normpath(directory)), directory.resolve()}
+    folders = (
+        entry for entry in entries if entry.is_dir() and not (used and any(home / entry.name in used for home in homes))
+    )
     return found + [Source(entry.name, entry.path) for entry in folders if not entry.name.lower().endswith(".toml")]
 
 

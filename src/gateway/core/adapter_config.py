@@ -55,6 +55,8 @@ def read_adapter_config(folder: Path) -> RawConfig:
     raw = read_json(path)
     if not raw.get("peft_type") or not isinstance(raw["peft_type"], str):
         raise LoadError(f'{path} has no peft_type, such as "LORA". Save the adapter again with PEFT.')
+    if not raw["peft_type"].isupper():
+        raise refusal(folder, raw, "peft_type", 'PEFT writes it in capitals: "LORA".')
     if raw.get("task_type") not in (None, "CAUSAL_LM"):
         raise refusal(folder, raw, "task_type", "Only an adapter that generates text, CAUSAL_LM, can be served.")
     if raw["peft_type"] == "LORA":

@@ -34,7 +34,7 @@ class AdapterPool:
         self.waiting[request.id], self._changed = (request, spec), True
 
     def remove(self, request_id: int) -> None:
-        self.waiting.pop(request_id, None)
+        self._changed |= self.waiting.pop(request_id, None) is not None
         if digest := self._admitted.pop(request_id, None):
             self._users[digest] -= 1
             if not self._users[digest]:
@@ -69,6 +69,8 @@ class AdapterPool:
             if self._make_room(adapter.nbytes):
                 self._runner.install(digest, adapter)
                 self.resident[digest], self._incoming = adapter.nbytes, None
+            elif all(request.adapter != digest for request, _ in self.waiting.values()):
+                self._incoming = self._leaving = None
         except Exception as error:
             self._incoming = None
             reason = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {one_line(error)}"

@@ -60,6 +60,10 @@ class EngineProcess:
         return self._process.pid
 
     @property
+    def is_alive(self) -> bool:
+        return self._process.returncode is None
+
+    @property
     def idle(self) -> bool:
         return not self._listeners and not self._replies
 

@@ -9,9 +9,10 @@ from contextlib import AbstractContextManager, nullcontext
 
 from gateway.config.discovery import adapters_directory
 from gateway.config.settings import Settings
+from gateway.core.errors import LoadError
 from gateway.core.specs import BaseSpec
 from gateway.service.engine_process import EngineProcess
-from gateway.service.memory import grants
+from gateway.service.memory import NoMemory, grants
 from gateway.service.model import Base, Embedder
 from gateway.service.plan import Plan
 
@@ -33,8 +34,7 @@ class Engines:
 
     async def expect_one(self) -> None:
         """The first process can import torch before it is known what for."""
-        if not self._processes:
-            self._spares.append(await self._spawn())
+        self._spares.append(await self._spawn())
 
     async def of(self, plans: list[Plan]) -> Running:
         """Starts those that don't run yet."""
@@ -47,11 +47,20 @@ class Engines:
             return found
         async with self._starting:
             found = running()
-            started = await self._start([plan for plan in plans if plan.base not in found])
+            try:
+                started = await self._start([plan for plan in plans if plan.base not in found])
+            except LoadError as error:
+                if "not enough memory" not in str(error) or not self._running:
+                    raise
+                raise NoMemory(f"{error} The engines that run keep theirs: remove their models, or restart.") from None
         for spec, base in started.items():
             self._running[spec] = base
             weakref.finalize(base, _kill_soon, asyncio.get_running_loop(), base.engine).atexit = False
         return found | started
+
+    @property
+    def count(self) -> int:
+        return sum(process.is_alive for process in self._processes)
 
     def end_spare(self, needed: Collection[Base | Embedder]) -> None:
         """One that is idle and still there is held by a cycle of references, such as an exception's."""

@@ -6,32 +6,43 @@ It polls, which also works on network and container mounts, and has to look twic
 import asyncio
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gateway.config.discovery import Source, adapters_directory, from_arguments
+from gateway.config.discovery import Named, Source, adapters_directory, from_arguments
 from gateway.core.errors import LoadError, RequestError, one_line
+from gateway.core.files import is_adapter
 from gateway.service.background import in_background
+from gateway.service.memory import NoMemory
 from gateway.service.model import AnyModel
 from gateway.service.plan import NameClash
 from gateway.service.registry import Registry
-from gateway.service.survey import Sighting, Surveyor
+from gateway.service.survey import Sighting, Survey, Surveyor
 
 log = logging.getLogger(__name__)
 
 _PAUSE = 0.5  # seconds between looks; so also how long files must lie still
 _SHARE_OF_A_CORE = 0.02  # for looking, however many adapters there are
 _LOADS_AT_ONCE = 4
+_HANDOVER = 60  # seconds that a removed model keeps its aliases, while others load
 
 
 @dataclass
 class _Entry:
     seen: Sighting
     tried: Sighting | None  # what is served, or has failed, or has been unloaded
-    clashes: bool = False
+    blocked: type[LoadError] | None = None  # if it failed, why; another model may have its name, or the memory
+    missing_since: float | None = None
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def is_outgoing(self) -> bool:
+        """What is served under its name is no longer what its files say."""
+        waits = self.blocked is NameClash or self.tried != self.seen or self.lock.locked()
+        return waits or self.missing_since is not None
 
 
 class LiveModels:
@@ -42,26 +53,35 @@ class LiveModels:
         self._fixed = {source.name: source for source in from_arguments(registry.settings)}
         self._added: dict[str, Source] = {}  # through the API
         self._entries: dict[str, _Entry] = {}
-        self._missing: set[str] = set()  # at the last look
+        self._passed_over: set[str] = set()
         self._loads = asyncio.Semaphore(_LOADS_AT_ONCE)
 
     async def run(self, on_start: Callable[[], None]) -> None:
         """Starts the registry, and never returns."""
-        self._entries = {name: _Entry(seen, seen) for name, seen in (await self._look())[0].items()}
+        first, _ = await self._look()
+        self._passed_over = first.passed_over
+        self._entries = {name: _Entry(seen, seen) for name, seen in first.found.items()}
         await self._registry.start()
         on_start()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._registry.keep_ahead())
-            pause = _PAUSE
+            pause, engines = _PAUSE, 0
             while True:
                 await asyncio.sleep(pause)
                 try:
-                    found, seconds = await self._look()
+                    survey, seconds = await self._look()
                 except OSError as error:  # a mount may be away for a moment
                     log.debug("can't read %s: %s", self._directory, error)
                     continue
-                unsettled = self._compare(found, tasks)
+                for why in sorted(survey.passed_over - self._passed_over):
+                    log.warning("skipping %s", why)
+                self._passed_over = survey.passed_over
+                unsettled = self._compare(survey.found, tasks)
                 self._registry.end_spare_engines()
+                serving = len({model.base for model in self._registry.models})
+                if self._registry.engines.count == serving < engines:  # a failed load's own engine doesn't count
+                    self._retry_blocked(NoMemory)
+                engines = serving if self._registry.engines.count == serving else max(engines, serving)
                 pause = _PAUSE if unsettled else max(_PAUSE, seconds / _SHARE_OF_A_CORE)
 
     async def load(self, name: str, path: str, replace: bool) -> None:
@@ -80,7 +100,7 @@ class LiveModels:
         entry = entry or _Entry(seen, None)
         async with entry.lock:
             try:
-                self._on_load(await self._registry.put(await in_background(source.read)))
+                self._on_load(await self._registry.put(await in_background(lambda: _read_adapter(source))))
             except (LoadError, OSError) as error:
                 raise RequestError(f"The adapter can't be loaded: {error}", "lora_path") from None
             self._registry.errors.pop(name, None)
@@ -96,25 +116,27 @@ class LiveModels:
             raise RequestError(f"{name!r} is a base model or an alias, and can't be unloaded.", "lora_name")
         async with self._entries[name].lock if name in self._entries else contextlib.nullcontext():
             self._registry.drop(name)
+            if self._added.pop(name, None):
+                del self._entries[name]
             log.info("%s: unloaded", name)
 
     def _inside(self, path: str) -> Path:
         if not self._directory:
             raise RequestError("This server has no adapters directory. Start it with --adapters DIR.", "lora_path")
         root = self._directory.resolve()
-        for start in (root, Path.cwd()):
+        for start in (self._directory, Path.cwd()):
             with contextlib.suppress(OSError, ValueError, RuntimeError):
-                found = (start / path).resolve(strict=True)
-                if root in found.parents:
+                found = Path(os.path.normpath(start / path))  # a link stays one, and is followed when it is swapped
+                if root in found.resolve(strict=True).parents:
                     return found
         raise RequestError("`lora_path` must be a folder or a manifest inside the adapters directory.", "lora_path")
 
-    async def _look(self) -> tuple[dict[str, Sighting], float]:
+    async def _look(self) -> tuple[Survey, float]:
         """What is there now, and the processor time that it took to find out."""
         fixed, added = dict(self._fixed), dict(self._added)
         current = {entry.seen.source for entry in self._entries.values()}
 
-        def look() -> tuple[dict[str, Sighting], float]:
+        def look() -> tuple[Survey, float]:
             start = time.thread_time()
             return self._surveyor.survey(fixed, added, current), time.thread_time() - start
 
@@ -125,20 +147,26 @@ class LiveModels:
 
     def _compare(self, found: dict[str, Sighting], tasks: asyncio.TaskGroup) -> bool:
         """Acts on what has looked the same twice. Returns whether anything has yet to settle."""
-        gone, self._missing = self._missing, self._entries.keys() - found.keys()
-        for name in gone & self._missing:
-            if not self._entries[name].lock.locked():
-                self._remove(name)
-        unsettled = bool(self._missing)
+        unsettled, now = False, time.monotonic()
         for name, seen in found.items():
             entry = self._entries.get(name)
             if entry is None or entry.seen != seen:
                 self._entries[name] = entry = entry or _Entry(seen, None)
                 entry.seen, unsettled = seen, True
                 self._registry.errors.pop(name, None)
-            elif entry.tried != seen and not entry.lock.locked():
-                entry.tried = seen
+            elif entry.tried != seen and not seen.being_copied and not entry.lock.locked():
+                entry.tried, unsettled = seen, True
                 tasks.create_task(self._load(name, entry))
+            entry.missing_since = None
+        changing = unsettled or any(entry.lock.locked() for entry in self._entries.values())
+        for name in self._entries.keys() - found.keys():
+            entry, model, unsettled = self._entries[name], self._registry.by_name.get(name), True
+            if entry.missing_since is None:
+                entry.missing_since = now
+            elif changing and model and model.plan.manifest.aliases and now - entry.missing_since < _HANDOVER:
+                continue  # its manifest may have been renamed
+            elif not entry.lock.locked():
+                self._remove(name)
         return unsettled
 
     def _remove(self, name: str) -> None:
@@ -147,28 +175,37 @@ class LiveModels:
         if name in self._registry.by_name:
             log.info("%s: removed", name)
         self._registry.drop(name)
-        self._retry_clashes()
+        self._retry_blocked(NameClash)
 
-    def _retry_clashes(self) -> None:
-        """A name that one model has given up may be the one that another wanted."""
+    def _retry_blocked(self, cause: type[LoadError]) -> None:
         for entry in self._entries.values():
-            if entry.clashes:
-                entry.tried, entry.clashes = None, False
+            if entry.blocked is cause:
+                entry.tried = entry.blocked = None
 
     async def _load(self, name: str, entry: _Entry) -> None:
         async with entry.lock, self._loads:
+            entry.blocked = None
             try:
-                model = await self._registry.put(await in_background(entry.seen.source.read))
+                named = await in_background(entry.seen.source.read)
+                outgoing = {other for other, own in self._entries.items() if own.is_outgoing}
+                model = await self._registry.put(named, outgoing)
             except Exception as error:
                 log.debug("loading %s failed", name, exc_info=True)
                 self._registry.errors[name] = reason = str(error) if isinstance(error, LoadError) else one_line(error)
-                entry.clashes = isinstance(error, NameClash)
+                entry.blocked = type(error) if isinstance(error, LoadError) else None
                 kept = "the version before goes on serving" if name in self._registry.by_name else "it is not served"
                 log.warning("%s: %s Until its files change, %s.", name, reason, kept)
             else:
                 self._registry.errors.pop(name, None)
                 self._on_load(model)
-                self._retry_clashes()
+                self._retry_blocked(NameClash)
+
+
+def _read_adapter(source: Source) -> Named:
+    named = source.read()
+    if not named.manifest.adapter and not is_adapter(Path(named.manifest.model or "")):
+        raise LoadError(f"{source.reference} has no adapter. Name the folder that PEFT saved.")
+    return named
 
 
 def _is_same(first: Source, second: Source) -> bool:

@@ -24,8 +24,6 @@ class ModelLoader:
 
     async def load(self, named: list[Named], served: Collection[Plan] = ()) -> list[AnyModel]:
         """All of them, or a LoadError. `served` are the other models, which stay."""
-        if named:
-            await self._engines.expect_one()
         plans = await in_background(lambda: self._planner.plans(named, served))
         bare = {(plan.base, plan.base_name): self._planner.bare_base(plan) for plan in plans if plan.adapter}
         chatting = [plan for plan in plans if not plan.embeds]

@@ -20,6 +20,10 @@ class Grant(NamedTuple):
     adapter_bytes: int
 
 
+class NoMemory(LoadError):
+    pass
+
+
 def grants(engines: list[Loaded], largest_adapters: list[int | None], settings: Settings) -> list[Grant]:
     """For engines in the order of their loading. Those on one device share equally.
 
@@ -46,7 +50,7 @@ def context_length(plan: Plan, own: int, cache_tokens: int) -> int:
     if wanted and wanted > own:
         raise LoadError(f"{plan.name} has a context of {own} tokens, so context_length can't be {wanted}.")
     if cache_tokens < (needed := wanted or min(own, _LEAST_CONTEXT)):
-        raise LoadError(
+        raise NoMemory(
             f"not enough memory: the cache of {plan.name} holds {cache_tokens} tokens, and its context needs {needed}. "
             "Free some memory, raise --memory-fraction, lower context_length, or use --quantize nf4."
         )

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import time
+from collections.abc import Container
 from typing import TypeVar
 
 from gateway.config.discovery import Named, discover
@@ -18,7 +19,7 @@ from gateway.service.embeddings import embed
 from gateway.service.engines import Engines, ShowProgress, no_progress
 from gateway.service.loading import ModelLoader
 from gateway.service.model import AnyModel, EmbeddingModel, ServedModel
-from gateway.service.plan import check_names
+from gateway.service.plan import Plan, check_names
 
 _TRIED_AT_START = 8  # adapters. Of the others, only the configs and the tensors' shapes are checked.
 _WAIT_FOR_FILES = 60  # seconds
@@ -41,14 +42,16 @@ class Registry:
     def __init__(self, settings: Settings, show_progress: ShowProgress = no_progress) -> None:
         self.settings = settings
         self.errors: dict[str, str] = {}  # by name: why its latest files are not served
-        self._engines, self._store = Engines(settings, show_progress), AdapterStore()
-        self._loader = ModelLoader(settings, self._engines)
+        self.engines, self._store = Engines(settings, show_progress), AdapterStore()
+        self._loader = ModelLoader(settings, self.engines)
         self._named: dict[str, AnyModel] = {}
         self._by_name: dict[str, AnyModel] | None = None
 
     async def start(self) -> None:
         """Returns when every model can answer, or raises LoadError. Call `close` in both cases."""
-        models = await self._loader.load(await in_background(lambda: discover(self.settings)))
+        if named := await in_background(lambda: discover(self.settings)):
+            await self.engines.expect_one()
+        models = await self._loader.load(named)
         await asyncio.gather(*map(self.try_out, [model for model in models if model.plan.adapter][:_TRIED_AT_START]))
         self._named = {model.plan.name: model for model in models}
         self._publish()
@@ -56,15 +59,20 @@ class Registry:
     async def keep_ahead(self) -> None:
         await self._store.keep_ahead(spec for name in list(self._named) if (spec := self._adapter_of(name)))
 
-    async def put(self, named: Named) -> AnyModel:
-        """Adds or replaces a model, once it has answered. On a LoadError, all stays as it was."""
-        others = [model.plan for name, model in self._named.items() if name != named.name]
-        [model] = await self._loader.load([named], others)
+    async def put(self, named: Named, outgoing: Container[str] = ()) -> AnyModel:
+        """Adds or replaces a model, once it has answered. On a LoadError, all stays as it was.
+
+        It may take an alias from the `outgoing` models, which are about to be replaced or removed.
+        """
+
+        def others() -> list[Plan]:
+            return [model.plan for name, model in self._named.items() if name != named.name and name not in outgoing]
+
+        [model] = await self._loader.load([named], others())
         try:
             await self.try_out(model)
-            others = [model.plan for name, model in self._named.items() if name != named.name]  # as they are now
-            check_names([named, *(Named(plan.name, plan.manifest) for plan in others)])
-            model, self._named[named.name] = self._named.get(named.name, model), model
+            check_names([named, *(Named(plan.name, plan.manifest) for plan in others())])  # as they are by now
+            model, self._named[named.name] = self._named.pop(named.name, model), model
         finally:
             self._forget(model)
         self._publish()
@@ -77,10 +85,10 @@ class Registry:
             self._publish()
 
     def end_spare_engines(self) -> None:
-        self._engines.end_spare({model.base for model in self._named.values()})
+        self.engines.end_spare({model.base for model in self._named.values()})
 
     async def close(self) -> None:
-        await self._engines.close()
+        await self.engines.close()
         self._store.close()
 
     async def try_out(self, model: AnyModel) -> None:
@@ -162,7 +170,7 @@ class Registry:
             self._store.drop(spec)
 
     def _publish(self) -> None:
-        by_name = {name: model for model in self._named.values() for name in model.plan.names}
+        by_name = {name: model for model in self._named.values() for name in model.plan.names} | self._named
         # Where adapters load one base in several ways, the bare base is the one nearest to the command line's.
         quantize = self.settings.quantize
         bare = [model.bare for model in self._named.values() if isinstance(model, ServedModel) and model.bare]

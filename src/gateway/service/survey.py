@@ -1,12 +1,15 @@
 """One look at the files of every model, quick enough to take again and again. It reads only configs that changed."""
 
 import contextlib
+import math
 import os
-from collections.abc import Collection
-from dataclasses import dataclass
+import re
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from gateway.config.discovery import Source, holds_model, scan
+from gateway.config.discovery import Source, holds_model, scan, why_no_model
 from gateway.config.manifest import Manifest
 from gateway.core.adapter_config import experts_of
 from gateway.core.errors import LoadError
@@ -15,12 +18,26 @@ from gateway.service.plan import base_reference
 from gateway.service.text_setup import TEXT_FILES
 
 _READ = {ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *TEXT_FILES}  # and not a trainer's logs or state, which keep changing
+# What rsync, browsers and cloud tools call a file until it is whole.
+_UNFINISHED = re.compile(
+    r"\..*\.(safetensors|bin|json)\.\w+|.*\.(safetensors|bin|json)\.(\w{8}|.*(part|partial|tmp|crdownload))"
+)
+_SHARD = re.compile(r"\w+-\d+-of-\d+\.(safetensors|bin)")
+_STALLED = 30  # seconds, after which a copy counts as given up
+_BUSY = "…"  # marks a stamp
 
 
 @dataclass(frozen=True)
 class Sighting:
     source: Source
     stamps: tuple[str, ...]  # of all the local files that its model is made of
+    being_copied: bool = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Survey:
+    found: dict[str, Sighting]  # by name
+    passed_over: set[str]  # what else looks like a model, and why it is not one
 
 
 class Surveyor:
@@ -29,18 +46,22 @@ class Surveyor:
         self._manifests: dict[str, tuple[str, Manifest | None]] = {}  # by path: its stamp, and its last good content
         self._needs: dict[str, tuple[str, str | None, list[str]]] = {}  # by folder: its stamp, its base, its experts
 
-    def survey(
-        self, fixed: dict[str, Source], added: dict[str, Source], current: Collection[Source]
-    ) -> dict[str, Sighting]:
-        """By name. Of two sources with one name, the API's wins, then the command line's, then the `current` one."""
-        listed = scan(self._directory, self._manifest) if self._directory else []
-        # A folder that has lost its config for a moment is being replaced, not removed.
-        listed = [each for each in listed if each in current or each.is_manifest or holds_model(Path(each.reference))]
+    def survey(self, fixed: dict[str, Source], added: dict[str, Source], current: Collection[Source]) -> Survey:
+        """Of two sources with one name, the API's wins, then the command line's, then the `current` one."""
+        listed, passed_over = [], set()
+        for source in scan(self._directory, self._manifest) if self._directory else []:
+            # A folder that has lost its config for a moment is being replaced, not removed.
+            if source in current or source.is_manifest or holds_model(Path(source.reference)):
+                listed.append(source)
+            elif "Did you mean" in (why := why_no_model(Path(source.reference))):
+                passed_over.add(why)
         listed.sort(key=lambda source: (source in current, source.is_manifest))
         sources = {source.name: source for source in listed} | fixed
+        losers = (source for source in listed if sources[source.name] != source)
+        passed_over |= {f"{source.reference}: two models are called {source.name!r}. Rename one." for source in losers}
         sources |= {name: source for name, source in added.items() if os.path.exists(source.reference)}  # noqa: PTH110
         stamps: dict[str, str] = {}
-        return {name: self.sight(source, stamps) for name, source in sources.items()}
+        return Survey({name: self.sight(source, stamps) for name, source in sources.items()}, passed_over)
 
     def sight(self, source: Source, known: dict[str, str] | None = None) -> Sighting:
         stamps = {} if known is None else known
@@ -54,8 +75,12 @@ class Surveyor:
         folder = manifest.adapter or manifest.model or ""
         base, experts = self._named_by(folder, stamp(folder))
         base = manifest.model if manifest.adapter and manifest.model else base
-        references = (source.reference, folder, base, manifest.template, *experts)
-        return Sighting(source, tuple(stamp(reference) for reference in references if reference))
+        own = [
+            stamp(reference) for reference in (source.reference, folder, base, manifest.template, *experts) if reference
+        ]
+        return Sighting(
+            source, tuple(each.removesuffix(_BUSY) for each in own), any(each.endswith(_BUSY) for each in own)
+        )
 
     def _manifest(self, source: Source) -> Manifest | None:
         """While it is broken, what it said before; so the folders that it named stay its own."""
@@ -84,7 +109,18 @@ def _stamp(reference: str) -> str:
     if not os.path.isabs(reference):  # noqa: PTH117 (pathlib would be most of a survey's time)
         return ""
     try:
-        names = sorted(name for name in os.listdir(reference) if name in _READ or is_model_file(name))  # noqa: PTH208
+        names = sorted(os.listdir(reference))  # noqa: PTH208
     except (OSError, ValueError):
         return stamp_of([reference])
-    return stamp_of(f"{reference}/{name}" for name in names)
+    stamp = stamp_of(f"{reference}/{name}" for name in names if name in _READ or is_model_file(name))
+    # Between two files of one copy, what has arrived lies still, and would load: as a mixture of two versions.
+    unfinished = _ages(reference, filter(_UNFINISHED.fullmatch, names))
+    shards = _ages(reference, filter(_SHARD.fullmatch, names))
+    busy = min(unfinished, default=math.inf) < _STALLED or (shards and min(shards) < _STALLED < max(shards))
+    return stamp + _BUSY * bool(busy)
+
+
+def _ages(folder: str, names: Iterable[str]) -> list[float]:
+    with contextlib.suppress(OSError):
+        return [abs(time.time() - Path(folder, name).stat().st_ctime) for name in names]
+    return [0]  # one has just been renamed

@@ -1,5 +1,6 @@
 """A model as transformers loads it, but with no weight missing or left over."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -62,4 +63,19 @@ def load_model(
             # bitsandbytes' fused CPU product always computes in bfloat16, and takes only these shapes.
             if dtype != torch.bfloat16 or module.out_features % 32 or module.in_features % 64:
                 module.support_avx512bf16_for_cpu = False
+    if four_bit and four_bit.stored:  # transformers leaves the rest of such a model in its stored type
+        for parameter in model.parameters():
+            if type(parameter) is torch.nn.Parameter and parameter.dtype in (torch.float16, torch.bfloat16):
+                parameter.data = parameter.data.to(dtype)
+    unmap(model)
     return model.eval()
+
+
+def unmap(model: Model) -> None:
+    """transformers leaves weights mapped from their files, where overwriting one would change them, or crash us."""
+    states = [state for parameter in model.parameters() if (state := getattr(parameter, "quant_state", None))]
+    states += [state.state2 for state in states if state.nested]
+    scales = (tensor for state in states for tensor in (state.absmax, state.code))
+    for tensor in itertools.chain(model.parameters(), model.buffers(), scales):
+        if tensor.device.type == "cpu":
+            tensor.data = tensor.data.clone()

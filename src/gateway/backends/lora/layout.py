@@ -81,7 +81,7 @@ class Layout:
             # In older releases of PEFT, "norm" also named every "input_layernorm".
             once_named = module.endswith(tuple(self.settings.modules_to_save)) and self._has(f"{module}.weight")
             if once_named or self._is_saved(module):
-                self.norms[module] = self._claim(f"{module}.weight", width)
+                self.norms[module] = self._claim_trained(f"{module}.weight", width)
 
     def _place_tables(self, token_ids: dict[str, list[int]]) -> None:
         settings, shape = self.settings, (self.vocab_size, self._base.hidden_size)
@@ -92,11 +92,8 @@ class Layout:
         for module in TABLES:
             name = self._wrapped(module, "weight")
             if saves_both or self._is_saved(module):
-                self.tables[module] = self._claim(name or f"{module}.weight", *shape)
+                self.tables[module] = self._claim_trained(name or f"{module}.weight", *shape)
                 self.trained_tables.append(module)
-                for copy in (f"{(name or module).removesuffix('.weight')}.{each}.weight" for each in _COPIES):
-                    if self._has(copy):
-                        self._claim(copy, *shape)
                 continue
             if name:
                 frozen[module] = self._claim(name, *shape)
@@ -158,6 +155,11 @@ class Layout:
 
     def _has(self, name: str) -> bool:
         return _PREFIX + name in self._file
+
+    def _claim_trained(self, name: str, *shape: int) -> Entry:
+        for copy in filter(self._has, (f"{name.removesuffix('.weight')}.{each}.weight" for each in _COPIES)):
+            self._claim(copy, *shape)
+        return self._claim(name, *shape)
 
     def _claim(self, name: str, *shape: int) -> Entry:
         if not self._has(name):
