@@ -60,6 +60,7 @@ def load_model(
     for module in model.modules():
         if isinstance(module, bitsandbytes().nn.Linear4bit):
             module.compute_dtype, module.compute_type_is_set = dtype, True
+            module.weight.quant_state.dtype = dtype  # what it is decoded to
             # bitsandbytes' fused CPU product always computes in bfloat16, and takes only these shapes.
             if dtype != torch.bfloat16 or module.out_features % 32 or module.in_features % 64:
                 module.support_avx512bf16_for_cpu = False
