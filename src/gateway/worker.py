@@ -8,17 +8,21 @@ import queue
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from gateway.core import channel
 from gateway.core.errors import LoadError, one_line
 from gateway.core.specs import AdapterInfo, AdapterSpec
 from gateway.engine.adapters import AdapterPool
 from gateway.engine.engine import Engine
+from gateway.engine.grammars import GrammarPool
 from gateway.engine.runner import LoadedAdapter
 
 log = logging.getLogger("gateway.worker")
+
+T = TypeVar("T")
 
 
 class Link(logging.Handler):
@@ -51,7 +55,7 @@ class Link(logging.Handler):
 
 
 class Worker:
-    """Steps in the main thread. Adapters are read in another, which wakes it through the inbox."""
+    """Steps in the main thread. Others read adapters and compile grammars, and wake it through the inbox."""
 
     def __init__(self, link: Link, order: channel.Load) -> None:
         import torch
@@ -77,7 +81,7 @@ class Worker:
         self.check_device = functools.partial(transfer.wait, device)  # raises once a fault has left a GPU unusable
         self.check_device()
         pool = AdapterPool(runner, self._start_load, order.hardware.adapter_slots, grant.adapter_bytes)
-        self.engine = Engine(runner, limits, pool)
+        self.engine = Engine(runner, limits, pool, GrammarPool(functools.partial(self._start, ThreadPoolExecutor(1))))
         gc.freeze()  # or a full collection would walk all of torch and transformers in mid-stream
         link.send(channel.Ready(limits.pages * limits.page_size, graphs))
 
@@ -86,7 +90,9 @@ class Worker:
         while True:
             while not engine.busy or not inbox.empty():
                 match inbox.get():
-                    case channel.Submit(requests, adapter):
+                    case channel.Submit(requests, adapter, vocabulary):
+                        if vocabulary:
+                            engine.grammars.learn(vocabulary)
                         for request in requests:
                             engine.submit(request, adapter)
                     case channel.Cancel(ids):
@@ -100,7 +106,10 @@ class Worker:
                 self.check_device()  # better to end than to look healthy and fail every request
 
     def _start_load(self, spec: AdapterSpec) -> Future[LoadedAdapter]:
-        future = self._reader.submit(self._adapters.load, spec)
+        return self._start(self._reader, lambda: self._adapters.load(spec))
+
+    def _start(self, thread: ThreadPoolExecutor, job: Callable[[], T]) -> Future[T]:
+        future = thread.submit(job)
         future.add_done_callback(lambda _: self._link.inbox.put(None))
         return future
 

@@ -1,12 +1,14 @@
 """What a dialect asks of the service, and what it gets back: all in text."""
 
-from typing import Annotated, Any
+import contextlib
+from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct, field
-
-from gateway.core.generation import FinishReason
+from msgspec.structs import replace
 
 Message = dict[str, Any]  # as a chat template reads it: role, content, and whatever else the caller gave
+Finish = Literal["stop", "length", "tool_calls"]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=0)]
@@ -51,6 +53,55 @@ class Conversation(Struct, frozen=True):
 Prompt = Conversation | str | list[int]
 
 
+def past_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """An entry of an assistant message's `tool_calls`. Arguments that are no JSON, as when cut short, stay a string."""
+    if isinstance(arguments, str):
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            arguments = msgspec.json.decode(arguments or "{}", type=dict)
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def tool_result(call_id: str, content: str) -> Message:
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = None  # a JSON schema; None: it takes no arguments
+    strict: bool = False  # refuse a schema that can't be enforced
+    param: str = "tools"  # for errors: where the request has the schema
+
+
+class ToolChoice(Struct, frozen=True):
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: list[str] | None = None  # only these may be called
+    parallel: bool = True
+
+    @classmethod
+    def of(cls, name: str) -> "ToolChoice":
+        """Exactly one call, of this tool."""
+        return cls("required", [name], parallel=False)
+
+
+class JsonSchema(Struct, frozen=True):
+    schema: dict[str, Any]
+    param: str  # for errors
+
+
+class Regex(Struct, frozen=True):
+    pattern: str
+    param: str
+
+
+class Choices(Struct, frozen=True):
+    texts: list[str]
+    param: str
+
+
+Format = JsonSchema | Regex | Choices
+
+
 class Call(Struct, frozen=True, kw_only=True):
     """Asks for `n` choices for each prompt."""
 
@@ -67,6 +118,10 @@ class Call(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
     echo: bool = False
     score_prompt: bool = False  # needs `echo` and `logprobs`
+    tools: list[Tool] = []  # the prompts must be conversations
+    tool_choice: ToolChoice = ToolChoice()
+    format: Format | None = None  # of the reply's text
+    reasoning: bool = False  # split it off the text
     spellings: dict[str, str] = {}  # for errors: OpenAI's name of a field, and the dialect's
 
 
@@ -91,22 +146,47 @@ class Echo(Struct, frozen=True):
     scored: list[ScoredToken]
 
 
+class CallPiece(Struct):
+    """The next piece of a tool call. Its first has the id and the name, and its last comes before the next call."""
+
+    index: int
+    arguments: str = ""  # JSON
+    id: str | None = None
+    name: str | None = None
+
+
 class Delta(Struct):
-    """The next piece of one choice."""
+    """The next piece of one choice. All of a choice's reasoning comes first, then all its text, then its calls."""
 
     choice: int
     text: str = ""
     scored: list[ScoredToken] = []
-    finish: FinishReason | None = None
+    finish: Finish | None = None  # "length" also if a stop string left the format or a call incomplete
     echo: Echo | None = None  # on the first piece
+    reasoning: str = ""
+    calls: list[CallPiece] = []
+    stop: str | None = None  # with `finish`: the stop string that matched
 
     @classmethod
     def joined(cls, pieces: list["Delta"]) -> "Delta":
-        text, scored = "".join(piece.text for piece in pieces), [token for piece in pieces for token in piece.scored]
-        return cls(pieces[0].choice, text, scored, pieces[-1].finish, pieces[0].echo)
+        """With one piece for each call."""
+        parts: dict[int, list[CallPiece]] = {}
+        for part in (part for piece in pieces for part in piece.calls):
+            parts.setdefault(part.index, []).append(part)
+        return cls(
+            pieces[0].choice,
+            "".join(piece.text for piece in pieces),
+            [token for piece in pieces for token in piece.scored],
+            pieces[-1].finish,
+            pieces[0].echo,
+            "".join(piece.reasoning for piece in pieces),
+            [replace(own[0], arguments="".join(part.arguments for part in own)) for own in parts.values()],
+            pieces[-1].stop,
+        )
 
 
 class Usage(Struct):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0  # of the completion's

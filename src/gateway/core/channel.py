@@ -11,7 +11,7 @@ import struct
 import msgspec
 from msgspec import Struct
 
-from gateway.core.generation import Event, GenerationRequest
+from gateway.core.generation import Event, GenerationRequest, Vocabulary
 from gateway.core.specs import AdapterInfo, AdapterSpec, BaseSpec, EmbedderInfo, Hardware, ModelInfo
 
 
@@ -36,6 +36,7 @@ class Inspect(_Message):
 class Submit(_Message):
     requests: list[GenerationRequest]
     adapter: AdapterSpec | None = None  # where theirs is, should it not be in memory
+    vocabulary: Vocabulary | None = None  # that of their grammar, unless the engine has it
 
 
 class Cancel(_Message):

@@ -25,11 +25,31 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     score_prompt: bool = False  # report them for the prompt's tokens too
 
 
+class Vocabulary(Struct, frozen=True):
+    digest: str
+    tokens: tuple[bytes, ...]  # empty for one that is no text
+
+
+class Vocabularies(dict[str, Vocabulary]):
+    """Those that an engine has been sent. Both ends keep this alike, so the sender knows what is still there."""
+
+    def add(self, vocabulary: Vocabulary) -> None:
+        self[vocabulary.digest] = vocabulary
+        if len(self) > 8:
+            del self[next(iter(self))]
+
+
+class Grammar(Struct, frozen=True):
+    lark: str  # in llguidance's dialect
+    vocabulary: str  # its digest
+
+
 class GenerationRequest(Struct, frozen=True):
     id: int
     prompt: list[int]
     params: SamplingParams
     adapter: str | None = None  # its content digest
+    grammar: Grammar | None = None  # the output ends with "stop" only where this is complete
 
 
 class Logprobs(Struct, frozen=True, array_like=True):

@@ -6,6 +6,7 @@ from gateway.core.errors import one_line
 from gateway.core.generation import Event, GenerationRequest
 from gateway.core.specs import AdapterSpec
 from gateway.engine.adapters import AdapterPool
+from gateway.engine.grammars import GrammarPool
 from gateway.engine.runner import Limits, Outcome, Runner
 from gateway.engine.scheduler import Scheduler
 from gateway.engine.sequence import Chunk
@@ -14,36 +15,55 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, runner: Runner, limits: Limits, adapters: AdapterPool) -> None:
-        self.scheduler, self.adapters = Scheduler(limits, runner.release), adapters
+    def __init__(self, runner: Runner, limits: Limits, adapters: AdapterPool, grammars: GrammarPool) -> None:
+        self.scheduler, self.adapters, self.grammars = Scheduler(limits, runner.release), adapters, grammars
         self._runner = runner
 
     @property
     def busy(self) -> bool:
-        """Whether a step would do anything. It may turn true by itself, when an adapter has loaded."""
-        return bool(self.scheduler.running or self.scheduler.waiting or self.adapters.has_news)
+        """Whether a step would do anything. It may turn true by itself, when an adapter or a grammar is ready."""
+        return bool(
+            self.scheduler.running or self.scheduler.waiting or self.adapters.has_news or self.grammars.has_news
+        )
 
     def submit(self, request: GenerationRequest, adapter: AdapterSpec | None = None) -> None:
+        if request.grammar:
+            self.grammars.prepare(request.id, request.grammar)
         if adapter:
             self.adapters.add(request, adapter)
         else:
-            self.scheduler.add(request)
+            self._enqueue(request)
 
     def cancel(self, request_id: int) -> None:
         self.scheduler.remove(request_id)
         self.adapters.remove(request_id)
+        self.grammars.remove(request_id)
 
     def step(self) -> list[Event]:
-        ready, events = self.adapters.advance() if self.adapters.has_news else ([], [])
-        for request in ready:
-            self.scheduler.add(request)
+        events = self._take_in()
         chunks = self.scheduler.schedule()
         outcomes = self._run(chunks) if chunks else []
         events += [event for done in zip(chunks, outcomes, strict=True) if (event := self.scheduler.commit(*done))]
         for event in events:
             if event.is_last:
-                self.adapters.remove(event.request)
+                self.cancel(event.request)
         return events
+
+    def _take_in(self) -> list[Event]:
+        """Schedules the requests whose adapter and grammar have come. Returns the ends of those whose never will."""
+        loaded, failed = self.adapters.advance() if self.adapters.has_news else ([], [])
+        for request in loaded:
+            self._enqueue(request)
+        compiled, refused = self.grammars.advance()
+        for request, guide in compiled:
+            self.scheduler.add(request, guide)
+        return failed + refused
+
+    def _enqueue(self, request: GenerationRequest) -> None:
+        if request.grammar:
+            self.grammars.add(request)
+        else:
+            self.scheduler.add(request)
 
     def _run(self, chunks: list[Chunk]) -> list[Outcome]:
         try:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from gateway.core.generation import Event, GenerationRequest
+from gateway.engine.guide import Guide
 from gateway.engine.pages import PagePool
 from gateway.engine.runner import Limits, Outcome
 from gateway.engine.sequence import Chunk, Sequence
@@ -18,10 +19,10 @@ class Scheduler:
         self._live: dict[int, Sequence] = {}
         self._on_release = on_release
 
-    def add(self, request: GenerationRequest) -> None:
+    def add(self, request: GenerationRequest, guide: Guide | None = None) -> None:
         # The oldest sequence may take every page, so each one ends if it fits alone.
         assert self._pages_for(len(request.prompt) + request.params.max_tokens) <= self.limits.pages
-        sequence = self._live[request.id] = Sequence(request)
+        sequence = self._live[request.id] = Sequence(request, guide)
         if self._crosses_rope_border(sequence):
             sequence.use_long_rope()
         self.waiting.append(sequence)
@@ -59,15 +60,10 @@ class Scheduler:
             return None
         if not sequence.generated:
             event.cached_tokens = sequence.cached_tokens or 0
-        if chunk.is_last and not event.error:
-            if event.token is not None:
-                sequence.tokens.append(event.token)
-            if event.token in sequence.params.stop_ids:
-                event.finish = "stop"
-            elif sequence.generated >= sequence.params.max_tokens:
-                event.finish = "length"
         if event.error:
             self.pool.clear_cache()  # it may have offered pages that were never filled, or hold NaN
+        elif chunk.is_last:
+            sequence.accept(event)
         if event.is_last:
             self.remove(event.request)
         elif self._crosses_rope_border(sequence):

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from gateway.core.generation import GenerationRequest
+from gateway.core.generation import Event, GenerationRequest
+from gateway.engine.guide import Guide
 from gateway.engine.pages import page_key, root_key
 
 
 class Sequence:
-    def __init__(self, request: GenerationRequest) -> None:
-        self.request, self.params = request, request.params
+    def __init__(self, request: GenerationRequest, guide: Guide | None = None) -> None:
+        self.request, self.params, self.guide = request, request.params, guide
         self.tokens = list(request.prompt)
         self.pages: list[int] = []
         self.computed = 0  # leading tokens whose keys and values are in `pages`
@@ -30,6 +31,23 @@ class Sequence:
     def reusable(self) -> int:
         """How many leading tokens may come from the cache: those whose logits nobody needs."""
         return self.scored if self.unscored else len(self.tokens) - 1
+
+    def accept(self, event: Event) -> None:
+        """Takes the event's token, and notes in the event whether the sequence ends there."""
+        guide = self.guide
+        if guide and event.token is not None:
+            guide.advance(event.token)
+            event.error = guide.error
+            if guide.exhausted or event.error:
+                event.token = event.logprobs = None
+        if event.token is not None:
+            self.tokens.append(event.token)
+        if event.error:
+            return
+        if event.token in self.params.stop_ids or (guide and guide.ended):
+            event.finish = "stop"
+        elif self.generated >= self.params.max_tokens:
+            event.finish = "length"
 
     def key(self, page: int, page_size: int) -> bytes:
         while len(self._keys) <= page + 1:

@@ -1,10 +1,13 @@
 """Picks each row's next token.
 
-The order is transformers': bias, penalties, bans, temperature, top_k, top_p, min_p. A row draws one number, from its
-seed and its position alone, and walks the vocabulary in id order. So no neighbour and no preemption changes it.
+The order is transformers': bias, penalties, bans, the grammar, temperature, top_k, top_p, min_p. A row draws one
+number, from its seed and its position alone, and walks the vocabulary in id order. So no neighbour and no preemption
+changes it.
 """
 
+import functools
 import hashlib
+import math
 import struct
 from collections import Counter
 
@@ -13,7 +16,7 @@ from torch import Tensor
 
 from gateway.core.generation import SamplingParams
 from gateway.engine.sequence import Sequence
-from gateway.runtime.transfer import upload
+from gateway.runtime.transfer import upload, upload_bytes
 
 _GREEDY_BELOW = 1e-5
 _CANDIDATES = 64  # sorting a whole vocabulary takes longer than a small model's step
@@ -26,6 +29,11 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
         logits = logits.clone()
         for row in adjusted:
             _adjust(logits[row], sequences[row])
+    if guided := {row: sequence.guide for row, sequence in enumerate(sequences) if sequence.guide}:
+        # On a GPU, the masks are worked out while it still runs the model.
+        barred = _barred([guide.mask() for guide in guided.values()], logits.shape[1], logits.device)
+        everyone = len(guided) == len(sequences)
+        logits = barred.add_(logits) if everyone else logits.index_add(0, upload(list(guided), logits.device), barred)
     drawn = [row for row, sequence in enumerate(sequences) if sequence.params.temperature >= _GREEDY_BELOW]
     if len(drawn) == len(sequences):
         return _draw(logits, sequences)
@@ -62,6 +70,19 @@ def _adjust(logits: Tensor, sequence: Sequence) -> None:
         banned |= params.stop_ids
     if banned:
         logits.index_fill_(0, upload(list(banned), device), -_HUGE)
+
+
+def _barred(masks: list[bytearray], vocabulary: int, device: torch.device) -> Tensor:
+    """Minus infinity where a mask's bit is clear: below a ban, which thus yields if it leaves a grammar nothing."""
+    width = -(-vocabulary // 8)
+    packed = upload_bytes(bytearray().join(mask[:width].ljust(width, b"\0") for mask in masks), device)
+    return _bits(device).index_select(0, packed.int()).view(len(masks), -1)[:, :vocabulary]
+
+
+@functools.cache
+def _bits(device: torch.device) -> Tensor:
+    rows = [[0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)]
+    return upload(rows, device, torch.float32)
 
 
 def _would_repeat(tokens: list[int], size: int) -> set[int]:

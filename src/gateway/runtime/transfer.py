@@ -16,6 +16,10 @@ def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = tor
     return pinned(torch.tensor(values, dtype=dtype), device).to(device, non_blocking=True)
 
 
+def upload_bytes(data: bytearray, device: torch.device) -> Tensor:
+    return pinned(torch.frombuffer(data, dtype=torch.uint8), device).to(device, non_blocking=True)
+
+
 def download(tensor: Tensor) -> Tensor:
     """Its values are there only after `wait`."""
     return tensor.to("cpu", non_blocking=True)

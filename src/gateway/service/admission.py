@@ -11,10 +11,17 @@ from gateway.core.generation import GenerationRequest, SamplingParams
 from gateway.service.choice import Choice
 from gateway.service.generation import Generation
 from gateway.service.model import ServedModel
+from gateway.service.shaping import grammar_of, shape_of, shown_tools
+from gateway.service.vocabulary import vocabulary_of
+from gateway.text.call_formats import END_THINK, THINK
+from gateway.text.output import OutputText
+from gateway.text.reply import CallPatterns, ReplyParser
+from gateway.text.shape import Shape
 from gateway.text.tokenizer import Tokenizer, TooManyTokens
 
 MAX_CHOICES = 4096
 MAX_IDS = 4_000_000  # the engine holds a copy for each choice
+MAX_GRAMMAR_CHARACTERS = 32 << 20  # likewise
 
 
 async def admit(model: ServedModel, call: Call) -> Generation:
@@ -26,22 +33,32 @@ async def admit(model: ServedModel, call: Call) -> Generation:
     _check_ids(model, call.logit_bias, "logit_bias")
     _check_ids(model, call.stop_ids, call.spellings.get("stop_token_ids", "stop_token_ids"))
     # In a thread: a long prompt must not stall the other streams.
-    return Generation(model, call, await asyncio.to_thread(_all_choices, model, call))
+    return await asyncio.to_thread(_generation, model, call)
 
 
-def _all_choices(model: ServedModel, call: Call) -> list[Choice]:
+async def prompt_ids(model: ServedModel, call: Call) -> list[int]:
+    """The call's first prompt as the model would read it, tools included. It may be longer than the context."""
+    return await asyncio.to_thread(_encode, model, call, call.prompts[0], MAX_IDS)
+
+
+def _generation(model: ServedModel, call: Call) -> Generation:
     choices: list[Choice] = []
-    size = 0
+    size = grammars = 0
     for prompt in call.prompts:
         choices += _choices(model, call, prompt)
-        size += call.n * (len(choices[-1].request.prompt) + len(call.logit_bias) + len(call.stop_ids))
+        request = choices[-1].request
+        size += call.n * (len(request.prompt) + len(call.logit_bias) + len(call.stop_ids))
+        grammars += call.n * len(request.grammar.lark) if request.grammar else 0
+        if grammars > MAX_GRAMMAR_CHARACTERS:
+            raise RequestError("The format and the tools are too large for this many choices. Lower `n`.", "n")
         if size > MAX_IDS:
             raise RequestError(
                 f"Over all its choices, a request may have {MAX_IDS} ids in its prompts, `logit_bias` and "
                 "`stop_token_ids`. Split it, or lower `n`.",
                 "n",
             )
-    return choices
+    vocabulary = vocabulary_of(model.text.tokenizer, model.vocab_size) if grammars else None
+    return Generation(model, call, choices, vocabulary)
 
 
 def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
@@ -50,22 +67,22 @@ def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
     stop, seed, wanted = given.pop("stop", []), given.pop("seed", None), given.pop("max_tokens", None)
     if not given.pop("do_sample", True):
         given["temperature"] = 0
-    stops = [stop] if isinstance(stop, str) else list(stop)
 
-    is_chat = isinstance(prompt, Conversation)
-    param = "messages" if is_chat else "prompt"
-    param = call.spellings.get(param, param)
-    stops += model.text.template.stops if is_chat else []
-    try:
-        ids = _encode(model, prompt, call.truncate)
-    except TooManyTokens as error:
-        raise PromptTooLong(f"at least {error.at_least}", model.context_length, param) from None
+    ids, param = _encode(model, call, prompt, model.context_length), _param(call, prompt)
     if not ids:
         raise RequestError(f"`{param}` has no tokens. Give the model some text to go on from.", param)
     room = model.context_length - len(ids)
     if room < (0 if wanted == 0 else 1):
         raise PromptTooLong(len(ids), model.context_length, param)
     _check_ids(model, ids, param)
+
+    shape, tokenizer = shape_of(model, call, prompt, ids), model.text.tokenizer
+    grammar, patterns = grammar_of(model, shape), CallPatterns(shape)
+    if not shape.is_free:  # the model's own stop strings are there to end free text
+        stop = call.options.stop or []
+    stops = [stop] if isinstance(stop, str) else list(stop)
+    stops += model.text.template.stops if shape.is_free and isinstance(prompt, Conversation) else []
+    shown = tokenizer.special_ids if call.show_special_tokens else _shown_markers(tokenizer, shape)
 
     given |= {
         "max_tokens": room if wanted is None else min(wanted, room),
@@ -76,21 +93,36 @@ def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
         "logprobs": call.logprobs,
         "score_prompt": call.score_prompt,
     }
-    echo = _echo(model.text.tokenizer, prompt, ids) if call.echo else None
+    echo = _echo(tokenizer, prompt, ids) if call.echo else None
     adapter = model.copy.digest if model.copy else None
-    requests = [
-        GenerationRequest(model.base.engine.new_id(), ids, SamplingParams(**given, seed=_seed(seed, index)), adapter)
-        for index in range(call.n)
+    params = (SamplingParams(**given, seed=_seed(seed, index)) for index in range(call.n))
+    requests = (GenerationRequest(model.base.engine.new_id(), ids, own, adapter, grammar) for own in params)
+    return [
+        Choice(request, tokenizer, OutputText(tokenizer, stops, shown), ReplyParser(shape, patterns), echo)
+        for request in requests
     ]
-    return [Choice(request, model.text.tokenizer, stops, echo, call.show_special_tokens) for request in requests]
 
 
-def _encode(model: ServedModel, prompt: Prompt, keep: int | None) -> list[int]:
-    tokenizer, limit = model.text.tokenizer, model.context_length
-    if isinstance(prompt, Conversation):
-        ids = model.text.template.encode(prompt, limit, keep)
-    else:
-        ids = tokenizer.encode_prompt(prompt, True, limit, keep) if isinstance(prompt, str) else prompt
+def _shown_markers(tokenizer: Tokenizer, shape: Shape) -> frozenset[int]:
+    """A grammar takes every marker as text, so the reply must too."""
+    tags = () if shape.thinking == "no" else (THINK, END_THINK)
+    return frozenset(token for text, token in tokenizer.markers.items() if shape.has_grammar or text in tags)
+
+
+def _param(call: Call, prompt: Prompt) -> str:
+    param = "messages" if isinstance(prompt, Conversation) else "prompt"
+    return call.spellings.get(param, param)
+
+
+def _encode(model: ServedModel, call: Call, prompt: Prompt, limit: int) -> list[int]:
+    tokenizer, keep = model.text.tokenizer, call.truncate
+    try:
+        if isinstance(prompt, Conversation):
+            ids = model.text.template.encode(prompt, limit, keep, shown_tools(call))
+        else:
+            ids = tokenizer.encode_prompt(prompt, True, limit, keep) if isinstance(prompt, str) else prompt
+    except TooManyTokens as error:
+        raise PromptTooLong(f"at least {error.at_least}", model.context_length, _param(call, prompt)) from None
     return ids if keep is None else tokenizer.truncate(ids, keep)
 
 

@@ -1,19 +1,20 @@
-"""One choice: the engine's events in, text out."""
+"""One choice: the engine's events in; reasoning, text and calls out."""
 
 from gateway.core.calls import Delta, Echo, ScoredToken, Token
 from gateway.core.generation import Event, GenerationRequest, Logprobs
 from gateway.text.output import OutputText, token_offsets
+from gateway.text.reply import ReplyParser
 from gateway.text.tokenizer import Tokenizer
 
 
 class Choice:
     def __init__(
-        self, request: GenerationRequest, tokenizer: Tokenizer, stops: list[str], echo: str | None, show_special: bool
+        self, request: GenerationRequest, tokenizer: Tokenizer, text: OutputText, parser: ReplyParser, echo: str | None
     ) -> None:
         self.request = request
-        self.generated = 0
+        self.generated = self.reasoned = 0  # tokens
         self._tokenizer, self._echo = tokenizer, echo
-        self._text = OutputText(tokenizer, stops, show_special)
+        self._text, self._parser = text, parser
         self._prompt_logprobs: list[Logprobs] = []
 
     def advance(self, event: Event, delta: Delta) -> None:
@@ -25,15 +26,26 @@ class Choice:
             delta.echo = Echo(self._echo, self._scored_prompt(self._echo))
         if event.token is not None:
             self.generated += 1
-            ends_turn = event.finish == "stop"
+            ends_turn = event.token in self.request.params.stop_ids
             if event.logprobs:
                 offset = len(self._echo or "") + self._text.length
                 delta.scored.append(self._scored(event.token, event.logprobs, offset, ends_turn))
             if not ends_turn:
-                delta.text += self._text.push(event.token, may_stop=self.generated > self.request.params.min_tokens)
+                self._parse(self._text.push(event.token, self.generated > self.request.params.min_tokens), delta)
         if event.finish:
-            delta.text += self._text.finish()
-        delta.finish = "stop" if self._text.stopped else event.finish
+            self._parser.push(self._text.finish(), delta)
+        if event.finish or self._text.stopped:
+            self._parser.finish(delta)
+            delta.stop = self._text.stopped
+            complete = self._parser.is_complete if delta.stop else event.finish == "stop"
+            delta.finish = "length" if not complete else "tool_calls" if self._parser.calls else "stop"
+
+    def _parse(self, text: str, delta: Delta) -> None:
+        """The tokens of the tags count as reasoning."""
+        was_past = self._parser.has_reasoned and not self._parser.is_reasoning
+        self._parser.push(text, delta)
+        if self._parser.has_reasoned and not was_past:
+            self.reasoned = self.generated
 
     def _scored_prompt(self, text: str) -> list[ScoredToken]:
         if not self.request.params.score_prompt:

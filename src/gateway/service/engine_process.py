@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from gateway.core import channel
 from gateway.core.errors import EngineStopped, GenerationFailed, LoadError
-from gateway.core.generation import Event, GenerationRequest
+from gateway.core.generation import Event, GenerationRequest, Vocabulary
 from gateway.core.specs import AdapterInfo, AdapterSpec, BaseSpec, EmbedderInfo, Hardware
 
 log = logging.getLogger(__name__)
@@ -101,10 +101,16 @@ class EngineProcess:
         if self.stopped:
             raise EngineStopped(self.stopped)
 
-    def submit(self, requests: list[GenerationRequest], adapter: AdapterSpec | None, listener: Listener) -> None:
+    def submit(
+        self,
+        requests: list[GenerationRequest],
+        adapter: AdapterSpec | None,
+        listener: Listener,
+        vocabulary: Vocabulary | None = None,
+    ) -> None:
         self.check_running()
         self._listeners.update(dict.fromkeys((request.id for request in requests), listener))
-        self._send(channel.Submit(requests, adapter))
+        self._send(channel.Submit(requests, adapter, vocabulary))
 
     def cancel(self, ids: Iterable[int]) -> None:
         """Does nothing for a request that has ended."""

@@ -6,16 +6,17 @@ from contextlib import aclosing
 
 from gateway.core.calls import Call, Delta, Usage
 from gateway.core.errors import EngineStopped, GenerationFailed
-from gateway.core.generation import Event
+from gateway.core.generation import Event, Vocabulary
 from gateway.service.choice import Choice
 from gateway.service.model import ServedModel
+from gateway.service.vocabulary import unless_sent
 
 
 class Generation:
-    def __init__(self, model: ServedModel, call: Call, choices: list[Choice]) -> None:
+    def __init__(self, model: ServedModel, call: Call, choices: list[Choice], vocabulary: Vocabulary | None) -> None:
         self.choices = choices  # prompt by prompt, `n` each
         self._model = model  # which keeps its engine and its adapter's files until the end
-        self._engine, self._n = model.base.engine, call.n
+        self._engine, self._n, self._vocabulary = model.base.engine, call.n, vocabulary
         self._cached = [0] * len(choices)
 
     @property
@@ -25,6 +26,7 @@ class Generation:
             prompt_tokens=sum(len(choice.request.prompt) for choice in self.choices[:: self._n]),
             cached_tokens=sum(self._cached[:: self._n]),
             completion_tokens=sum(choice.generated for choice in self.choices),
+            reasoning_tokens=sum(choice.reasoned for choice in self.choices),
         )
 
     async def deltas(self) -> AsyncGenerator[list[Delta]]:
@@ -32,7 +34,8 @@ class Generation:
         inbox: asyncio.Queue[Event | EngineStopped] = asyncio.Queue()
         unfinished = {choice.request.id: index for index, choice in enumerate(self.choices)}
         adapter = self._model.copy.spec if self._model.copy else None
-        self._engine.submit([choice.request for choice in self.choices], adapter, inbox.put_nowait)
+        requests = [choice.request for choice in self.choices]
+        self._engine.submit(requests, adapter, inbox.put_nowait, unless_sent(self._engine, self._vocabulary))
         try:
             while unfinished:
                 events = [await inbox.get()]
@@ -71,6 +74,6 @@ class Generation:
             if delta.finish:
                 self._engine.cancel([event.request])
                 del unfinished[event.request]
-            if delta.text or delta.scored or delta.finish or delta.echo:
+            if delta != Delta(index):
                 deltas.append(delta)
         return deltas, None

@@ -14,7 +14,7 @@ class StopFilter:
 
     def __init__(self, stops: Iterable[str]) -> None:
         self.stops = [stop for stop in stops if stop]
-        self.stopped = False
+        self.stopped: str | None = None  # by this one
         self._initials = {stop[0] for stop in self.stops}
         self._held = ""
         self._shown: list[bool] = []  # for each held character
@@ -25,9 +25,9 @@ class StopFilter:
         self._shown += [shown] * len(text)
         held = self._held
         # The one that is complete first, as if the text had come a character at a time.
-        if matches := [(start + len(stop), start) for stop in self.stops if (start := held.find(stop)) >= 0]:
-            self.stopped = True
-            released = self._release(min(matches)[1])
+        if matches := [(start + len(stop), start, stop) for stop in self.stops if (start := held.find(stop)) >= 0]:
+            _, start, self.stopped = min(matches)
+            released = self._release(start)
             self._held, self._shown = "", []
             return released
         starts = (start for start, char in enumerate(held) if char in self._initials)
@@ -44,15 +44,16 @@ class StopFilter:
 
 
 class OutputText:
-    def __init__(self, tokenizer: Tokenizer, stops: Iterable[str], show_special_tokens: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, stops: Iterable[str], shown: Iterable[int] = ()) -> None:
+        """`shown` are the special tokens that count as text."""
         self.length = 0  # in characters, with those held back
         self._tokenizer = tokenizer
-        self._hidden = frozenset() if show_special_tokens else tokenizer.special_ids
+        self._hidden = tokenizer.special_ids.difference(shown)
         self._utf8 = _Utf8Decoder("replace")
         self._filter = StopFilter(stops)
 
     @property
-    def stopped(self) -> bool:
+    def stopped(self) -> str | None:
         return self._filter.stopped
 
     def push(self, token: int, may_stop: bool = True) -> str:

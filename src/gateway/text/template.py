@@ -3,13 +3,16 @@
 import inspect
 import re
 import secrets
+from collections.abc import Sequence
 from importlib.resources import files
 from itertools import takewhile
 from typing import Any
 
-from gateway.core.calls import Conversation, Message
+from gateway.core.calls import Conversation, Message, Tool
 from gateway.core.errors import LoadError, RequestError, one_line
+from gateway.text.call_formats import END_THINK, THINK
 from gateway.text.tokenizer import Tokenizer, TooManyTokens
+from gateway.text.tool_prompt import ToolPrompt
 
 _BUILT_IN_STOPS = {"alpaca": ["\n\n### Instruction:", "### Instruction:"], "plain": ["\nUser:"]}
 _MARK = "Zq7Xv"  # text that no template has, to find in what it renders
@@ -44,6 +47,8 @@ class ChatTemplate:
         later = [_SYSTEM, _MARKED_SYSTEM, _USER], [_SYSTEM, _USER, _ASSISTANT, _MARKED_SYSTEM, _USER]
         self._one_system = any(_MARK not in self._probe(messages) for messages in later)
         self._reads_input = any(_MARK in self._probe(turns, input=_MARK) for turns in ([_USER], [_SYSTEM, _USER]))
+        self.tools = ToolPrompt(self._probe, tokenizer.markers)
+        self.reasons = THINK in tokenizer.markers or END_THINK in self._source
         try:
             rendered = self.render(Conversation([{"role": "user", "content": _MARK}]))
         except RequestError as error:
@@ -54,16 +59,18 @@ class ChatTemplate:
                 raise LoadError(f"the chat template ({origin}) leaves out the user's message. Have it read `messages`.")
         self.end_of_turn = self._find_end_of_turn()
 
-    def encode(self, conversation: Conversation, limit: int = 2**31, keep: int | None = None) -> list[int]:
+    def encode(
+        self, conversation: Conversation, limit: int = 2**31, keep: int | None = None, tools: Sequence[Tool] = ()
+    ) -> list[int]:
         """`limit` and `keep` are those of `Tokenizer.encode_prompt`."""
         ids = list(self._leading_ids)
-        for index, part in enumerate(_IDS.split(self.render(conversation))):
+        for index, part in enumerate(_IDS.split(self.render(conversation, tools))):
             if keep is None and len(ids) > limit:
                 raise TooManyTokens(len(ids))
             ids += map(int, part.split()) if index % 2 else self._tokenizer.encode_prompt(part, False, limit, keep)
         return ids
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation, tools: Sequence[Tool] = ()) -> str:
         if reserved := self._reserved & conversation.variables.keys():
             raise RequestError(f"`chat_template_kwargs` can't set `{min(reserved)}`.", "chat_template_kwargs")
         messages, variables = conversation.messages, conversation.variables
@@ -74,18 +81,19 @@ class ChatTemplate:
             messages = [*earlier, last | {"content": f"{last['content']}\n\n{conversation.input}"}]
         if self._system is not None and all(message["role"] != "system" for message in messages):
             messages = [{"role": "system", "content": self._system}, *messages]
-        if self.folds_system:
+        messages, of_tools = self.tools.prepare(messages, tools)
+        if self.folds_system or (self.tools.drops_system and messages[-1]["role"] == "tool"):
             messages = _fold_system(messages)
         elif self._one_system:
             opening = list(takewhile(lambda message: message["role"] == "system", messages))
-            joined = [_SYSTEM | {"content": "\n\n".join(message["content"] for message in opening)}] if opening else []
+            joined = [first | {"content": "\n\n".join(each["content"] for each in opening)} for first in opening[:1]]
             messages = joined + _fold_system(messages[len(opening) :])
         try:
             return self._apply(
                 messages,
                 add_generation_prompt=conversation.add_generation_prompt,
                 continue_final_message=conversation.continue_final_message,
-                **variables,
+                **variables | of_tools,
             )
         except Exception as error:
             raise RequestError(
@@ -98,7 +106,7 @@ class ChatTemplate:
         )
         return text
 
-    def _probe(self, messages: list[Message], **variables: str) -> str:
+    def _probe(self, messages: list[Message], **variables: Any) -> str:
         try:
             return self._apply(messages, **variables)
         except Exception:

@@ -9,6 +9,7 @@ from typing import Any
 
 from gateway.core.errors import LoadError, one_line
 from gateway.core.files import clean_view
+from gateway.text.call_formats import MARKERS
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -62,6 +63,7 @@ class Tokenizer:
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         if not self.hf.is_fast:  # a fast one lists SentencePiece's newline and indentation symbols here too
             self.special_ids |= frozenset(self.hf.all_special_ids)
+        self.markers = {text: token_id for token_id, text in self.added.items() if text in MARKERS}
         self._anchor = self.encode("a", add_special_tokens=False)
         # Given a config and no vocabulary, transformers makes up an empty tokenizer.
         if not self._anchor or len(self.hf) <= len(self.special_ids):

@@ -4,13 +4,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from gateway.core.calls import Conversation, Delta, Message, Token
+from gateway.core.calls import Conversation, Delta, Message, Token, past_call, tool_result
 from gateway.core.errors import RequestError, Unsupported
-from gateway.core.generation import FinishReason
-from gateway.wire import openai
+from gateway.wire import chat_tools, openai
 from gateway.wire.decoding import convert, read_object
+from gateway.wire.formats import take_format
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
 class Part(Struct):
@@ -24,9 +24,11 @@ class RequestMessage(Struct):
     content: str | list[Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
     refusal: str | None = None
-    tool_calls: Any = None
-    function_call: Any = None
+    tool_calls: list[chat_tools.PastCall] | None = None
+    tool_call_id: str | None = None
+    function_call: chat_tools.PastFunction | None = None
     audio: Any = None
 
 
@@ -55,24 +57,18 @@ class Logprobs(Struct):
     refusal: None = None
 
 
-class ReplyMessage(Struct):
-    role: str
-    content: str
-    refusal: None = None
-
-
 class Choice(Struct):
     index: int
-    message: ReplyMessage
+    message: dict[str, Any]
     logprobs: Logprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: str | None
 
 
 class ChunkChoice(Struct):
     index: int
-    delta: dict[str, str | None]
+    delta: dict[str, Any]
     logprobs: Logprobs | None = None
-    finish_reason: FinishReason | None = None
+    finish_reason: str | None = None
 
 
 def read_messages(messages: list[RequestMessage]) -> list[Message]:
@@ -80,20 +76,31 @@ def read_messages(messages: list[RequestMessage]) -> list[Message]:
 
 
 def _message(message: RequestMessage, param: str) -> Message:
-    if message.role in ("tool", "function"):
-        raise RequestError(f"The role `{message.role}` is not supported by this server, which has no `tools`.", param)
     if message.role not in _ROLES:
         raise RequestError(f"`{param}.role` must be one of {', '.join(_ROLES)}, not {message.role!r}.", f"{param}.role")
-    for name in ("tool_calls", "function_call", "audio"):
-        if getattr(message, name):
-            raise Unsupported(f"{param}.{name}")
+    if message.audio:
+        raise Unsupported(f"{param}.audio")
     content = message.content
     if isinstance(content, list):
         content = "\n".join(_text(part, f"{param}.content[{index}]") for index, part in enumerate(content))
-    if content is None and message.role != "assistant":
+    if content is None and message.role not in ("assistant", "function"):
         raise RequestError(f"`{param}.content` is required.", f"{param}.content")
-    extras = {name: value for name in ("name", "reasoning_content") if (value := getattr(message, name))}
-    return {"role": _ROLES[message.role], "content": content or message.refusal or "", **extras}
+    if message.role in ("tool", "function"):
+        key = "tool_call_id" if message.role == "tool" else "name"  # a legacy call has no id but its name
+        if (call_id := getattr(message, key)) is None:
+            raise RequestError(f"`{param}.{key}` is required.", f"{param}.{key}")
+        return tool_result(call_id, content or "")
+    calls = [(call.id, call.function) for call in message.tool_calls or ()]
+    calls += [(message.function_call.name, message.function_call)] if message.function_call else []
+    if calls and message.role != "assistant":
+        raise RequestError(f"`{param}` has calls, so its role must be assistant.", f"{param}.role")
+    extras = {
+        "name": message.name,
+        "reasoning_content": message.reasoning_content or message.reasoning,
+        "tool_calls": [past_call(call_id, function.name, function.arguments or {}) for call_id, function in calls],
+    }
+    role = "system" if message.role == "developer" else message.role
+    return {"role": role, "content": content or message.refusal or ""} | {k: v for k, v in extras.items() if v}
 
 
 def _text(part: Part, param: str) -> str:
@@ -116,7 +123,8 @@ class ChatExchange(openai.Exchange):
 
     def __init__(self, body: bytes) -> None:
         fields = read_object(body)
-        openai.refuse_unsupported(fields)
+        form, tools = take_format(fields), convert(fields, chat_tools.ToolFields)
+        openai.refuse_unsupported({name: value for name, value in fields.items() if name not in chat_tools.FIELDS})
         request = convert(fields, ChatRequest)
         if request.echo:
             raise Unsupported("echo", "It works on /v1/completions.")
@@ -130,12 +138,13 @@ class ChatExchange(openai.Exchange):
             continue_final_message=request.continue_final_message,
             variables=request.chat_template_kwargs,
         )
-        super().__init__(
-            request, request.call([conversation], logprobs=request.top_logprobs if request.logprobs else None)
-        )
+        logprobs, self._legacy = request.top_logprobs if request.logprobs else None, bool(tools.functions)
+        call = request.call([conversation], logprobs=logprobs, format=form, reasoning=True, **tools.read())
+        super().__init__(request, call)
 
     def _choice(self, whole: Delta) -> Struct:
-        return Choice(whole.choice, ReplyMessage("assistant", whole.text), self._logprobs(whole), whole.finish)
+        message = {"role": "assistant", "content": None if whole.calls else "", "refusal": None}
+        return Choice(whole.choice, message | self._said(whole, False), self._logprobs(whole), self._reason(whole))
 
     def _openers(self) -> list[Struct]:
         return [
@@ -144,12 +153,20 @@ class ChatExchange(openai.Exchange):
 
     def _pieces(self, delta: Delta) -> list[Struct]:
         pieces: list[Struct] = []
-        logprobs = self._logprobs(delta)
-        if delta.text or (logprobs and logprobs.content):
-            pieces.append(ChunkChoice(delta.choice, {"content": delta.text}, logprobs))
+        said, logprobs = self._said(delta, True), self._logprobs(delta)
+        if said or (logprobs and logprobs.content):
+            pieces.append(ChunkChoice(delta.choice, said or {"content": ""}, logprobs))
         if delta.finish:
-            pieces.append(ChunkChoice(delta.choice, {}, finish_reason=delta.finish))
+            pieces.append(ChunkChoice(delta.choice, {}, finish_reason=self._reason(delta)))
         return pieces
+
+    def _said(self, delta: Delta, streamed: bool) -> dict[str, Any]:
+        texts = {"reasoning_content": delta.reasoning, "reasoning": delta.reasoning, "content": delta.text}
+        calls = chat_tools.call_fields(delta.calls, self._legacy, streamed)
+        return {name: text for name, text in texts.items() if text} | calls
+
+    def _reason(self, delta: Delta) -> str | None:
+        return "function_call" if self._legacy and delta.finish == "tool_calls" else delta.finish
 
     def _logprobs(self, delta: Delta) -> Logprobs | None:
         if self.call.logprobs is None:

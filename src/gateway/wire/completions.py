@@ -4,11 +4,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from gateway.core.calls import Delta, Echo, Options, Prompt, ScoredToken
+from gateway.core.calls import Delta, Echo, Finish, Options, Prompt, ScoredToken
 from gateway.core.errors import RequestError, Unsupported
-from gateway.core.generation import FinishReason
 from gateway.wire import openai
 from gateway.wire.decoding import convert, read_object
+from gateway.wire.formats import take_format
 
 _DEFAULTS = Options(max_tokens=16)
 
@@ -31,7 +31,7 @@ class Choice(Struct):
     index: int
     text: str
     logprobs: Logprobs | None = None
-    finish_reason: FinishReason | None = None
+    finish_reason: Finish | None = None
 
 
 def _is_ids(value: Any) -> bool:
@@ -61,6 +61,7 @@ class CompletionExchange(openai.Exchange):
 
     def __init__(self, body: bytes) -> None:
         fields = read_object(body)
+        form = take_format(fields)
         openai.refuse_unsupported(fields)
         request = convert(fields, CompletionRequest)
         logprobs = request.logprobs
@@ -70,7 +71,9 @@ class CompletionExchange(openai.Exchange):
             raise Unsupported("top_logprobs", "On this route, `logprobs` is the number of alternatives.")
         prompts = _prompts(request.prompt)
         scores = request.echo and logprobs is not None
-        call = request.call(prompts, logprobs=logprobs, echo=request.echo, score_prompt=scores, defaults=_DEFAULTS)
+        call = request.call(
+            prompts, logprobs=logprobs, echo=request.echo, score_prompt=scores, defaults=_DEFAULTS, format=form
+        )
         super().__init__(request, call)
 
     def _choice(self, whole: Delta) -> Struct:

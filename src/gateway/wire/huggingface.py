@@ -62,10 +62,10 @@ class _Stripper:
 
 class HandlerExchange:
     def __init__(self, fields: Body, manifest: Manifest) -> None:
-        self._request, self._endpoint = read_request(fields), manifest.endpoint
+        (self._request, form), self._endpoint = read_request(fields), manifest.endpoint
         self.streams = self._request.stream
         self._token_events = self.streams and self._endpoint.reply != "generated_text"
-        self.call = self._request.call(manifest, scored=self._token_events or self._request.details)
+        self.call = self._request.call(manifest, form, scored=self._token_events or self._request.details)
         self._stripper = _Stripper()
         self._streamed: list[Delta] = []
 
@@ -142,7 +142,7 @@ class HandlerExchange:
         return next((message["content"] for message in reversed(prompt.messages) if message["role"] == "user"), "")
 
     def _summary(self, whole: Delta) -> Body:
-        stopped = "eos_token" if whole.scored[-1].ends_turn else "stop_sequence"
+        stopped = "stop_sequence" if whole.stop else "eos_token"
         reason = stopped if whole.finish == "stop" else "length"
         return {"finish_reason": reason, "generated_tokens": len(whole.scored), "seed": self._request.seed}
 

@@ -6,10 +6,11 @@ from msgspec import Meta
 
 from gateway.config.generation import NOT_APPLIED
 from gateway.config.manifest import Manifest, Text
-from gateway.core.calls import Call, Conversation, Count, Options, Prompt, Stops
+from gateway.core.calls import Call, Conversation, Count, Format, Options, Prompt, Stops
 from gateway.core.errors import RequestError
 from gateway.wire.chat import RequestMessage, read_messages
 from gateway.wire.decoding import convert, tidied
+from gateway.wire.formats import take_format
 from gateway.wire.openai import Alternatives
 from gateway.wire.unsupported import FOREIGN, refuse
 
@@ -47,7 +48,7 @@ class Request(Options, kw_only=True):
         """`inputs`, as a list."""
         return _listed(self.inputs)
 
-    def call(self, manifest: Manifest, scored: bool) -> Call:
+    def call(self, manifest: Manifest, form: Format | None, scored: bool) -> Call:
         given = self.given()
         if self.max_new_tokens is not None:
             given["max_tokens"] = self.max_new_tokens
@@ -58,7 +59,7 @@ class Request(Options, kw_only=True):
         # Here, unlike on OpenAI's routes, a caller can say do_sample; so a temperature alone doesn't overrule this.
         if self.do_sample is None and manifest.defaults.do_sample is False:
             given["do_sample"] = False
-        form = next(name for name in _FORMS if getattr(self, name))
+        body = next(name for name in _FORMS if getattr(self, name))
         return Call(
             model=None,
             prompts=self._prompts(manifest),
@@ -69,7 +70,8 @@ class Request(Options, kw_only=True):
             logprobs=self.top_n_tokens if scored else None,
             echo=self.return_full_text or self.decoder_input_details,
             score_prompt=self.decoder_input_details,
-            spellings={"prompt": form, "messages": form, "stop_token_ids": "eos_token_id"},
+            format=form,
+            spellings={"prompt": body, "messages": body, "stop_token_ids": "eos_token_id"},
         )
 
     def _prompts(self, manifest: Manifest) -> list[Prompt]:
@@ -106,7 +108,7 @@ _ADVICE = {
 }
 
 
-def read_request(body: dict[str, Any]) -> Request:
+def read_request(body: dict[str, Any]) -> tuple[Request, Format | None]:
     fields = dict(body)
     for name in _TABLES:
         if not isinstance(table := body.get(name, {}), dict):
@@ -119,6 +121,7 @@ def read_request(body: dict[str, Any]) -> Request:
         raise RequestError("One of `inputs`, `instruction` and `messages` is required, and must not be empty.")
     if len(forms) > 1:
         raise RequestError(f"The body has {' and '.join(forms)}. Send only one of them.")
+    form = take_format(fields, typed=("grammar", "response_format"))
     refuse(fields, _LACKING, _ADVICE)
     request = convert(fields, Request)
     if request.input and not request.instruction:
@@ -128,7 +131,7 @@ def read_request(body: dict[str, Any]) -> Request:
     if request.stream and request.decoder_input_details:
         raise RequestError("`decoder_input_details` has no place in a stream. Turn off `stream`.", "stream")
     request.details |= request.decoder_input_details
-    return request
+    return request, form
 
 
 def _listed(value: Any) -> list[Any]:

@@ -74,16 +74,22 @@ class PromptTokensDetails(Struct):
     cached_tokens: int
 
 
+class CompletionTokensDetails(Struct):
+    reasoning_tokens: int
+
+
 class UsageBody(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
     @classmethod
     def of(cls, usage: Usage) -> "UsageBody":
         prompt, completion = usage.prompt_tokens, usage.completion_tokens
-        return cls(prompt, completion, prompt + completion, PromptTokensDetails(usage.cached_tokens))
+        details = PromptTokensDetails(usage.cached_tokens), CompletionTokensDetails(usage.reasoning_tokens)
+        return cls(prompt, completion, prompt + completion, *details)
 
 
 class Reply(Struct):

@@ -5,15 +5,14 @@ from typing import Any
 from gateway.core.errors import Unsupported
 
 # Options of OpenAI and of other servers that would change the answer, with the values that don't. Absent, null and
-# empty never do. Any other unknown field is ignored.
+# empty never do. A route takes out those that it has. Any other unknown field is ignored.
 FOREIGN: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("tools", "functions", "audio", "moderation", "suffix", "documents", "chat_template"), ()),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "reasoning_effort": (),
     "verbosity": ("medium",),
-    **dict.fromkeys(("structured_outputs", "grammar", "json_schema", "regex", "ebnf", "logits_processors"), ()),
+    **dict.fromkeys(("grammar", "json_schema", "regex", "ebnf", "logits_processors"), ()),
     **dict.fromkeys(("bad_words", "allowed_token_ids", "banned_strings", "prompt_embeds", "lora", "lora_path"), ()),
     **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "add_special_tokens"), ()),
     **dict.fromkeys(("max_new_tokens", "min_new_tokens", "num_predict", "n_predict", "stop_sequences"), ()),

@@ -1,0 +1,94 @@
+"""A schema, a regex or a list of choices as an expression of llguidance's Lark, or the reason why it can't be one."""
+
+import functools
+import json
+import re
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+
+from gateway.core.calls import Choices, Format, JsonSchema, Regex
+from gateway.core.errors import RequestError, one_line
+from gateway.text.call_formats import SPACE
+
+# Forcing would have the engine tokenize text, and it knows only each token's bytes.
+PREAMBLE = '%llguidance {"no_forcing": true}\n'
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+_BYTES = LLTokenizer("byte")
+_LONGEST = 1 << 20  # characters
+# By the words in llguidance's error, where those don't name the keyword or advise an option that we don't offer.
+_REASONS = {
+    "oneOf constraints": "`oneOf` works only where its branches can't overlap. Use `anyOf`",
+    "not present in a registry": "`$ref` must point into the schema itself. Move its target to `$defs`",
+}
+_KEYWORDS = {"Pointer ": "$ref", "regex": "pattern", "format": "format", "multiple of": "multipleOf"}
+
+
+def expression(form: Format) -> str:
+    """Raises a RequestError for what can't be enforced in full."""
+    match form:
+        case JsonSchema(schema):
+            source = json_expression(schema)
+        case Regex(pattern):
+            if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+                raise RequestError(f"`{form.param}` ends with a lone backslash. Double it.", form.param)
+            source = f"/{regex_to_lark(pattern)}/"
+        case Choices(texts):
+            source = f"({' | '.join(map(json.dumps, texts))})"
+    if len(source) > _LONGEST:
+        raise RequestError(f"`{form.param}` has more than {_LONGEST} characters. Shorten it.", form.param)
+    if problem := _problem(source, isinstance(form, JsonSchema)):
+        raise RequestError(f"`{form.param}` can't be enforced: {problem}.", form.param)
+    return source
+
+
+def json_expression(schema: dict[str, Any]) -> str:
+    """The options are ours alone: a schema's own could turn its keywords off."""
+    return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": SPACE}})
+
+
+def rule(name: str, source: str) -> str:
+    """Choices go in one terminal, for a parser's row has room for only so many."""
+    return f"{name}: {source}" if source.startswith("%json") else f"{name}: {name.upper()}\n{name.upper()}: {source}"
+
+
+def fits(form: Format, text: str) -> bool:
+    matcher = _matcher(expression(form))
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+def check_grammar(lark: str, param: str) -> None:
+    """Parts that compile alone may be too much together."""
+    if problem := _grammar_problem(lark):
+        raise RequestError(f"`{param}` can't be enforced: {problem}. Send fewer or simpler schemas.", param)
+
+
+@functools.lru_cache(64)
+def _grammar_problem(lark: str) -> str:
+    return LLMatcher.validate_grammar(lark, limits=_LIMITS).partition("\n")[0]
+
+
+def _matcher(source: str) -> LLMatcher:
+    return LLMatcher(_BYTES, f"{PREAMBLE}start: text\n{rule('text', source)}", log_level=0, limits=_LIMITS)
+
+
+@functools.lru_cache(512)
+def _problem(source: str, is_schema: bool) -> str | None:
+    matcher = _matcher(source)
+    if not matcher.is_error():
+        matcher.compute_bitmask()
+    if not matcher.is_error():
+        return None
+    if matcher.get_error().startswith("NoExtension"):
+        return "no text fits it"
+    # Without the place in our grammar, the quoted line of it, and the carets.
+    error = re.split(r"\n *\d+ \| ", matcher.get_error())[0]
+    error = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n *\^+", "", error)
+    error = one_line(ValueError(error)).rstrip(".")
+    if not is_schema:
+        return error
+    if keys := re.match(r"Unimplemented keys: \[(.*?)\]", error):
+        return f"this server lacks {keys[1].replace(chr(34), '`')}. Take that out, and check it in your own code"
+    keyword = next((f"`{keyword}`: " for words, keyword in _KEYWORDS.items() if words in error), "")
+    return next((reason for words, reason in _REASONS.items() if words in error), keyword + error)

@@ -1,0 +1,166 @@
+"""Tools, past calls and their results in a prompt. What the template would drop, we write into the messages."""
+
+import hashlib
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from gateway.core.calls import Message, Tool, past_call, tool_result
+from gateway.text.call_formats import FORMATS, HERMES, LLAMA, CallFormat, as_json
+
+Probe = Callable[..., str]  # renders messages with variables; empty if the template refuses them
+
+_INSTRUCTIONS = """You can call these functions:
+<tools>
+{tools}
+</tools>
+
+To call one, reply with its name and arguments in this form:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"an argument": "its value"}}}}
+</tool_call>
+Its result will come in <tool_response> tags. If you need no function, answer directly."""
+
+# Texts that no template has, to find in what it renders.
+_LISTED, _ASKED, _FIRST, _SECOND, _RESULT, _RULE = (f"Zq7Xv{letter}" for letter in "abcdef")
+_SAMPLE = Tool(_LISTED, "Adds.", {"type": "object", "properties": {"x": {"type": "integer", "description": "One."}}})
+
+
+class ToolPrompt:
+    """`tokens` are the texts of the tokenizer's added tokens."""
+
+    def __init__(self, probe: Probe, tokens: Collection[str]) -> None:
+        user, system = {"role": "user", "content": _ASKED}, {"role": "system", "content": _RULE}
+        start = [user] if probe([user]) else [system, user]
+
+        def after_calls(*names: str, start: list[Message] = start) -> str:
+            calls = [past_call(name.ljust(9, "0"), name, {"x": 1}) for name in names]
+            results = [tool_result(call["id"], _RESULT) | {"name": "f"} for call in calls]
+            turn = {"role": "assistant", "content": "", "tool_calls": calls}
+            return probe([*start, turn, *results], tools=[_described(_SAMPLE)])
+
+        listing, history = probe(start, tools=[_described(_SAMPLE)]), after_calls(_FIRST)
+        self._in_system = _LISTED not in listing
+        if self._in_system:
+            listing = probe([system | {"tools": as_json([_described(_SAMPLE)["function"]])}, user])
+        written = history.rpartition(_ASKED)[2]
+        self._writes_calls = bool(re.search(f"{_FIRST}(?!0)", written))
+        found = _format_of(written) if self._writes_calls else _format_named(listing, tokens)
+
+        # A template that teaches a format which we can't read is not told of the tools at all.
+        self.is_native = found is not None and _LISTED in listing
+        self.call_format = found if found and self.is_native else HERMES
+        self._writes_calls &= self.is_native
+        self._writes_results = self.is_native and _RESULT in written
+        self._one_call = self._writes_calls and not re.search(f"{_SECOND}(?!0)", after_calls(_FIRST, _SECOND))
+        self.drops_system = self._writes_results and _RULE not in after_calls(_FIRST, start=[system, user])
+
+    @property
+    def summary(self) -> str:
+        source = "as the template has them" if self.is_native else "which the server explains in the system message"
+        return f"{self.call_format.name} calls, {source}"
+
+    def prepare(self, messages: list[Message], tools: Sequence[Tool]) -> tuple[list[Message], dict[str, Any]]:
+        """The messages for the template, and its variables."""
+        messages = _with_names(messages)
+        if self.call_format.ids:
+            messages = [_with_short_ids(message) for message in messages]
+        if self._one_call:
+            messages = _one_call_a_turn(messages)
+        if not self._writes_calls:
+            messages = [self._with_calls_as_text(message) for message in messages]
+        if not self._writes_results:
+            messages = _with_results_as_text(messages)
+        if not tools:
+            return messages, {}
+        described = [_described(tool) for tool in tools]
+        if self.is_native and not self._in_system:
+            return messages, {"tools": described}
+        system, *rest = messages if messages[0]["role"] == "system" else [{"role": "system", "content": ""}, *messages]
+        functions = [tool["function"] for tool in described]
+        if self.is_native:
+            return [system | {"tools": as_json(functions)}, *rest], {}
+        text = _INSTRUCTIONS.format(tools="\n".join(map(as_json, functions)))
+        return [system | {"content": _joined(system["content"], text)}, *rest], {}
+
+    def _with_calls_as_text(self, message: Message) -> Message:
+        if "tool_calls" not in message:
+            return message
+        text = self.call_format.write([call["function"] for call in message["tool_calls"]])
+        others = {key: value for key, value in message.items() if key != "tool_calls"}
+        return others | {"content": _joined(message["content"], text)}
+
+
+def _format_of(written: str) -> CallFormat | None:
+    """That in which the template has written our call."""
+    if not (call := re.search(rf'"name":\s*"{_FIRST}"(,\s*"parameters")?', written)):
+        return None
+    before = written[: call.start()]
+    return next((form for form in FORMATS if form.opener in before), LLAMA if call[1] else None)
+
+
+def _format_named(listing: str, tokens: Collection[str]) -> CallFormat | None:
+    """For a template that writes no calls: the one that it tells the model of, or that the model has a token for."""
+    return next((form for known in (listing, tokens) for form in FORMATS if form.opener in known), None)
+
+
+def _described(tool: Tool) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {}} if tool.parameters is None else tool.parameters
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _with_names(messages: list[Message]) -> list[Message]:
+    """Some templates name the function that a result is from."""
+    names: dict[str, str] = {}
+    named = []
+    for message in messages:
+        names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+        name = names.get(message.get("tool_call_id", ""))
+        named.append({"name": name} | message if name else message)
+    return named
+
+
+def _short(call_id: str) -> str:
+    return call_id if re.fullmatch("[a-zA-Z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def _with_short_ids(message: Message) -> Message:
+    if "tool_calls" in message:
+        return message | {"tool_calls": [call | {"id": _short(call["id"])} for call in message["tool_calls"]]}
+    return message | {"tool_call_id": _short(message["tool_call_id"])} if message["role"] == "tool" else message
+
+
+def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Each further call of a turn goes just before its result."""
+    turns: list[Message] = []
+    later: list[Message] = []
+    for message in messages:
+        is_result = message["role"] == "tool"
+        due = [turn for turn in later if not is_result or turn["tool_calls"][0]["id"] == message["tool_call_id"]]
+        turns, later = turns + due, [turn for turn in later if turn not in due]
+        if len(calls := message.get("tool_calls", ())) > 1:
+            later = [message | {"tool_calls": calls[:1]}]
+            later += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+        else:
+            turns.append(message)
+    return turns + later
+
+
+def _with_results_as_text(messages: list[Message]) -> list[Message]:
+    """Results in a row, and what the user says next, make one turn: many templates insist that the roles alternate."""
+    turns: list[Message] = []
+    after_result = False
+    for message in messages:
+        if is_result := message["role"] == "tool":
+            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        if after_result and message["role"] == "user":
+            turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}\n{message['content']}"}
+        else:
+            turns.append(message)
+        after_result = is_result
+    return turns

@@ -1,0 +1,103 @@
+"""Tools in OpenAI's chat completions, and the `functions` that came before them."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from gateway.core.calls import CallPiece, Tool, ToolChoice
+from gateway.core.errors import RequestError, Unsupported
+
+FIELDS = ("tools", "tool_choice", "functions", "function_call")
+
+
+class Function(Struct):
+    name: Annotated[str, Meta(min_length=1, max_length=256)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def tool(self, param: str) -> Tool:
+        return Tool(self.name, self.description or "", self.parameters, bool(self.strict), f"{param}.parameters")
+
+
+class RequestTool(Struct):
+    type: str = "function"
+    function: Function | None = None
+
+
+class Allowed(Struct):
+    tools: list[RequestTool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class RequestChoice(RequestTool):
+    allowed_tools: Allowed | None = None
+
+
+class PastFunction(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class PastCall(Struct):
+    id: str
+    function: PastFunction
+
+
+class ToolFields(Struct):
+    tools: list[RequestTool] = []
+    tool_choice: Literal["auto", "none", "required"] | RequestChoice = "auto"
+    parallel_tool_calls: bool = True
+    functions: list[Function] = []
+    function_call: Literal["auto", "none"] | Function = "auto"
+
+    def read(self) -> dict[str, Any]:
+        """As fields of a `Call`."""
+        if self.functions and (self.tools or self.tool_choice != "auto"):
+            raise RequestError("`functions` excludes `tools` and `tool_choice`. Send only `tools`.", "functions")
+        if self.tools and self.function_call != "auto":
+            raise RequestError("`function_call` goes with `functions`. Use `tool_choice`.", "function_call")
+        if self.functions or isinstance(self.function_call, Function):
+            asked = self.function_call
+            return {
+                "tools": [function.tool(f"functions[{index}]") for index, function in enumerate(self.functions)],
+                "tool_choice": ToolChoice(asked, None, False) if isinstance(asked, str) else ToolChoice.of(asked.name),
+                "spellings": {"tools": "functions", "tool_choice": "function_call"},
+            }
+        tools = [_function(tool, f"tools[{i}]").tool(f"tools[{i}].function") for i, tool in enumerate(self.tools)]
+        return {"tools": tools, "tool_choice": self._choice()}
+
+    def _choice(self) -> ToolChoice:
+        asked = self.tool_choice
+        if isinstance(asked, str):
+            return ToolChoice(asked, None, self.parallel_tool_calls)
+        if asked.type != "allowed_tools":
+            return ToolChoice.of(_function(asked, "tool_choice").name)
+        param = "tool_choice.allowed_tools"
+        if not asked.allowed_tools:
+            raise RequestError(f"`{param}` is required.", param)
+        names = [_function(tool, f"{param}.tools[{i}]").name for i, tool in enumerate(asked.allowed_tools.tools)]
+        return ToolChoice(asked.allowed_tools.mode, names, self.parallel_tool_calls)
+
+
+def _function(tool: RequestTool, param: str) -> Function:
+    if tool.type != "function":
+        raise Unsupported(f"{param}.type", f"It is {tool.type!r}; use a tool of type 'function'.")
+    if not tool.function:
+        raise RequestError(f"`{param}.function` is required.", f"{param}.function")
+    return tool.function
+
+
+def call_fields(pieces: list[CallPiece], legacy: bool, indexed: bool) -> dict[str, Any]:
+    """Of a message, or with `indexed`, of a delta. The SDKs concatenate, so the id and the name come once."""
+    calls: list[dict[str, Any]] = []
+    for piece in pieces:
+        call: dict[str, Any] = {"index": piece.index} if indexed else {}
+        if piece.name is None:
+            calls.append(call | {"function": {"arguments": piece.arguments}})
+        else:
+            function = {"name": piece.name, "arguments": piece.arguments}
+            calls.append(call | {"id": piece.id, "type": "function", "function": function})
+    if not calls:
+        return {}
+    return {"function_call": calls[0]["function"]} if legacy else {"tool_calls": calls}

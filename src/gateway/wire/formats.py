@@ -1,0 +1,76 @@
+"""The ways to ask for structured output: OpenAI's, vLLM's and Text Generation Inference's."""
+
+from typing import Any
+
+import msgspec
+
+from gateway.core.calls import Choices, Format, JsonSchema, Regex
+from gateway.core.errors import RequestError, Unsupported
+
+_ANY_OBJECT = {"type": "object"}
+
+
+def take_format(fields: dict[str, Any], typed: tuple[str, ...] = ("response_format",)) -> Format | None:
+    """Takes the fields that it reads out of `fields`. Those in `typed` are objects with a `type`."""
+    asked = [_typed(fields.pop(name), name) for name in typed if name in fields]
+    asked += [read(fields.pop(name), name) for kind, read in _KINDS.items() if (name := f"guided_{kind}") in fields]
+    for kind, value in _object(fields.pop("structured_outputs", {}), "structured_outputs").items():
+        param = f"structured_outputs.{kind}"
+        if value is None or value is False:
+            continue
+        if kind not in (*_KINDS, "json_object"):
+            raise Unsupported(param, "Use `json`, `json_object`, `regex` or `choice`.")
+        asked.append(_KINDS[kind](value, param) if kind in _KINDS else JsonSchema(_ANY_OBJECT, param))
+    first, second, *_ = *filter(None, asked), None, None
+    if first and second:
+        raise RequestError(f"`{first.param}` and `{second.param}` each set the format. Send only one.", second.param)
+    return first
+
+
+def _typed(value: Any, param: str) -> Format | None:
+    body = _object(value, param)
+    key = next((key for key in ("json_schema", "value", "schema") if body.get(key) is not None), None)
+    given, inner = body.get(key or ""), f"{param}.{key}"
+    match body.get("type", None if body else "text"):
+        case "text":
+            return None
+        case "regex":
+            return _regex(given, f"{param}.value")
+        case "json_schema" if key == "json_schema" or (key == "value" and "schema" in _object(given, inner)):
+            if unknown := _object(given, inner).keys() & {"type", "properties", "$ref", "anyOf"}:
+                raise RequestError(f"`{inner}` has `{min(unknown)}`. Put the schema in `{inner}.schema`.", inner)
+            schema = _object(given, inner).get("schema")
+            return _schema(_ANY_OBJECT if schema is None else schema, f"{inner}.schema")
+        case "json_schema" if not key:
+            raise RequestError(f"`{param}.json_schema` is required.", f"{param}.json_schema")
+        case "json" | "json_object" | "json_schema":
+            return _schema(given, inner) if key else JsonSchema(_ANY_OBJECT, param)
+    raise RequestError(f"`{param}.type` must be text, json_object, json_schema or regex.", f"{param}.type")
+
+
+def _object(value: Any, param: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise RequestError(f"`{param}` must be an object.", param)
+    return value
+
+
+def _schema(value: Any, param: str) -> Format:
+    try:
+        return JsonSchema(_object(msgspec.json.decode(value) if isinstance(value, str) else value, param), param)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RequestError(f"`{param}` is not valid JSON: {error}.", param) from None
+
+
+def _regex(value: Any, param: str) -> Format:
+    if not isinstance(value, str) or not value:
+        raise RequestError(f"`{param}` must be a regular expression, as a string that is not empty.", param)
+    return Regex(value, param)
+
+
+def _choices(value: Any, param: str) -> Format:
+    if not isinstance(value, list) or not value or not all(isinstance(text, str) for text in value):
+        raise RequestError(f"`{param}` must be a list of one or more strings.", param)
+    return Choices(value, param)
+
+
+_KINDS = {"json": _schema, "regex": _regex, "choice": _choices}
