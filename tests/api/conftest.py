@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support import recipes
+from tests.support import families, recipes
 from tests.support.models import edit_json
 from tests.support.server import serving
 
@@ -26,10 +26,11 @@ def math_adapter(zoo, base, adapter):
 
 
 @pytest.fixture(scope="package")
-def server(base, adapter, math_adapter, tmp_path_factory):
+def server(zoo, base, adapter, math_adapter, tmp_path_factory):
     """`tiny` is the base, `endless` the same with a long context, and `tuned` and `team/set` its adapter.
 
-    The recipes are there under their own names, and `plain` under two awkward ones as well.
+    The recipes are there under their own names, and `plain` under two awkward ones as well. Each of `FAMILIES` is the
+    adapter with that family's template and tokens.
     """
     folder = tmp_path_factory.mktemp("adapters")
     recipes.copy_with_stand_ins(folder, base, math_adapter)
@@ -41,6 +42,7 @@ def server(base, adapter, math_adapter, tmp_path_factory):
         f'adapter = {json.dumps(str(adapter))}\naliases = ["team/set"]\nsystem = "Count."\n'
         "[defaults]\nmax_tokens = 5\ntemperature = 0"
     )
-    with serving(f"tuned={adapter}", f"endless={base}", "--adapters", folder, "--dtype", "float32") as running:
+    own = [f"{name}={families.save_tokenizer(name, base, zoo.copy(adapter))}" for name in families.FAMILIES]
+    with serving(f"tuned={adapter}", f"endless={base}", *own, "--adapters", folder, "--dtype", "float32") as running:
         yield running
         assert "Traceback" not in running.log

@@ -255,8 +255,8 @@ def test_requests_stay_out_of_the_log(server):
     ("name", "value"),
     [
         *{"num_beams": 4, "best_of": 2, "typical_p": 0.5, "watermark": True, "adapter_id": "tuned"}.items(),
-        *{"grammar": {"type": "regex", "value": "a+"}, "num_return_sequences": 2, "max_length": 50}.items(),
-        *{"bad_words_ids": [[5]], "penalty_alpha": 0.6, "tools": [{}], "guided_regex": "a+"}.items(),
+        *{"grammar": "root ::= x", "num_return_sequences": 2, "max_length": 50}.items(),
+        *{"bad_words_ids": [[5]], "penalty_alpha": 0.6, "tools": [{}], "guided_grammar": "x"}.items(),
         *{"temperature": -1, "max_new_tokens": 0, "truncate": 0, "top_n_tokens": 21, "do_sample": "yes"}.items(),
         *{"no_repeat_ngram_size": -1, "eos_token_id": 400, "stop": [1], "input": "x"}.items(),
     ],

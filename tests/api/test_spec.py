@@ -7,6 +7,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from tests.api import test_tools as tools
+
 pytestmark = pytest.mark.extended
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -49,6 +51,23 @@ def excused(reply):
 @pytest.mark.parametrize("more", [{}, {"n": 2, "logprobs": True, "top_logprobs": 3}, {"max_tokens": 0}])
 def test_chat(server, validate, more):
     request = {"model": "tiny", "messages": HELLO, "max_tokens": 8} | more
+    validate(server.reply("chat/completions", **request), "CreateChatCompletionResponse")
+    for chunk in server.chunks("chat/completions", **request, stream_options={"include_usage": True}):
+        validate(chunk, "CreateChatCompletionStreamResponse")
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"tool_choice": "required", "min_tokens": 120, "logprobs": True},
+        {"tool_choice": "required", "max_tokens": 50, "n": 2},
+        {"logit_bias": tools.OPENS, "parallel_tool_calls": False},
+        {"tools": None, "functions": [{"name": "clock"}], "function_call": {"name": "clock"}},
+        {"chat_template_kwargs": {"opener": "<think>"}, "logit_bias": {}, "max_tokens": 5},
+    ],
+)
+def test_chat_with_tools(server, validate, more):
+    request = tools.request("hermes", **more)
     validate(server.reply("chat/completions", **request), "CreateChatCompletionResponse")
     for chunk in server.chunks("chat/completions", **request, stream_options={"include_usage": True}):
         validate(chunk, "CreateChatCompletionStreamResponse")

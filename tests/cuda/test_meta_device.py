@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from llguidance import LLMatcher, LLTokenizer
 
 from gateway.core.generation import GenerationRequest, SamplingParams
+from gateway.engine.guide import Guide
 from gateway.engine.scheduler import Scheduler
 from gateway.kernels.cuda.card import Card
 from gateway.kernels.cuda.kernels import KERNELS, CudaKernels
@@ -30,12 +32,19 @@ def triton_kernels(enabled=KERNELS, capability=(8, 0)):
     return CudaKernels(META, torch.float16, enabled, Card(capability, 100, launch))
 
 
+def guide():
+    """It allows token 0, which is all that this device ever samples."""
+    tokenizer = LLTokenizer("byte")
+    return Guide(LLMatcher(tokenizer, "start: /(?s:.*)/"), tokenizer.eos_token, frozenset())
+
+
 def generate(runner, limits):
     """Returns the number of steps."""
     scheduler, steps = Scheduler(limits, runner.release), 0
     for index, options in enumerate(EVERY_OPTION):
         params = SamplingParams(max_tokens=3, **options)
-        scheduler.add(GenerationRequest(index, [index] * (1 + 900 * index), params, "tuned" if index % 2 else None))
+        request = GenerationRequest(index, [index] * (1 + 900 * index), params, "tuned" if index % 2 else None)
+        scheduler.add(request, guide() if index in (1, 2) else None)
     while chunks := scheduler.schedule():
         for chunk, outcome in zip(chunks, runner.run(chunks), strict=True):
             scheduler.commit(chunk, outcome)

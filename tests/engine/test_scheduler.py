@@ -14,6 +14,7 @@ from gateway.core.generation import GenerationRequest, Logprobs, SamplingParams
 from gateway.core.specs import AdapterSpec
 from gateway.engine.adapters import AdapterPool
 from gateway.engine.engine import Engine
+from gateway.engine.grammars import GrammarPool
 from gateway.engine.pages import PagePool
 from gateway.engine.runner import Limits, Outcome
 
@@ -114,7 +115,10 @@ class Traffic(RuleBasedStateMachine):
         self.runner = FakeRunner(Limits(pages=-(-tokens // page_size), page_size=page_size, **limits))
         self.slots, self.loader = slots, SlowLoader()
         self.engine = Engine(
-            self.runner, self.runner.limits, AdapterPool(self.runner, self.loader.start, slots, POOL_BYTES)
+            self.runner,
+            self.runner.limits,
+            AdapterPool(self.runner, self.loader.start, slots, POOL_BYTES),
+            GrammarPool(None),
         )
         self.ids, self.open = itertools.count(), {}
         logging.disable(logging.ERROR)
@@ -208,7 +212,8 @@ TestTraffic.settings = settings(max_examples=300, stateful_step_count=40)
 
 def pooled(slots):
     runner, loader = FakeRunner(Limits(pages=99, page_size=4, step_tokens=99, step_sequences=9)), SlowLoader()
-    engine, ids = Engine(runner, runner.limits, AdapterPool(runner, loader.start, slots, POOL_BYTES)), itertools.count()
+    pool, ids = AdapterPool(runner, loader.start, slots, POOL_BYTES), itertools.count()
+    engine = Engine(runner, runner.limits, pool, GrammarPool(None))
 
     def submit(adapter, max_tokens=1):
         request = GenerationRequest(next(ids), [0], SamplingParams(max_tokens=max_tokens), adapter)

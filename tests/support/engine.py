@@ -14,6 +14,7 @@ from gateway.core.generation import GenerationRequest, SamplingParams
 from gateway.core.specs import AdapterSpec, BaseSpec, Hardware
 from gateway.engine.adapters import AdapterPool
 from gateway.engine.engine import Engine
+from gateway.engine.grammars import GrammarPool
 
 
 @dataclasses.dataclass
@@ -22,6 +23,7 @@ class Result:
     logprobs: list = dataclasses.field(default_factory=list)  # of the prompt, if it is scored, and then the output
     cached_tokens: int = 0
     error: str | None = None
+    finish: str | None = None
 
 
 def spec_of(adapter):
@@ -42,6 +44,10 @@ def at_once(load):
         return future
 
     return start
+
+
+def grammar_pool():
+    return GrammarPool(at_once(lambda job: job()))
 
 
 class LocalEngine:
@@ -70,12 +76,12 @@ class LocalEngine:
 
     def restart(self, **limits):
         """With an empty prefix cache, and these limits lowered."""
-        self.engine = Engine(self.runner, dataclasses.replace(self._limits, **limits), self.pool)
+        self.engine = Engine(self.runner, dataclasses.replace(self._limits, **limits), self.pool, grammar_pool())
         return self
 
-    def request(self, prompt, adapter=None, **params):
+    def request(self, prompt, adapter=None, grammar=None, **params):
         params = SamplingParams(**{"max_tokens": 12, "temperature": 0, "logprobs": 0} | params)
-        return GenerationRequest(next(self._ids), prompt, params, adapter and str(adapter))
+        return GenerationRequest(next(self._ids), prompt, params, adapter and str(adapter), grammar)
 
     def run(self, *requests):
         results = {request.id: Result() for request in requests}
@@ -87,6 +93,7 @@ class LocalEngine:
                 result.logprobs += [entry.chosen for entry in (*event.prompt_logprobs, event.logprobs) if entry]
                 result.tokens += [] if event.token is None else [event.token]
                 result.cached_tokens, result.error = result.cached_tokens or event.cached_tokens, event.error
+                result.finish = event.finish
         return list(results.values())
 
     def generate(self, prompt, adapter=None, **params):

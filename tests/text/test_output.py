@@ -67,7 +67,7 @@ def test_stop_strings_and_special_tokens(byte_level, stops, expected):
 
 
 def test_special_tokens_on_request(byte_level):
-    assert "".join(pieces(byte_level, [END], show_special_tokens=True)) == "<|end|>"
+    assert "".join(pieces(byte_level, [END], shown=[END])) == "<|end|>"
 
 
 def test_offsets_point_into_the_text_as_given(tokenizer):

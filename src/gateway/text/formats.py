@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from itertools import chain
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
@@ -17,6 +18,7 @@ PREAMBLE = '%llguidance {"no_forcing": true}\n'
 _LIMITS = LLParserLimits(verbose_errors=False)
 _BYTES = LLTokenizer("byte")
 _LONGEST = 1 << 20  # characters
+_DEEPEST, _MOST_REQUIRED = 1500, 2000
 # By the words in llguidance's error, where those don't name the keyword or advise an option that we don't offer.
 _REASONS = {
     "oneOf constraints": "`oneOf` works only where its branches can't overlap. Use `anyOf`",
@@ -29,6 +31,10 @@ def expression(form: Format) -> str:
     """Raises a RequestError for what can't be enforced in full."""
     match form:
         case JsonSchema(schema):
+            if _may_overflow(schema):
+                raise RequestError(
+                    f"`{form.param}` has too many `$ref` targets or `required` keys. Split it.", form.param
+                )
             source = json_expression(schema)
         case Regex(pattern):
             if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
@@ -67,6 +73,23 @@ def check_grammar(lark: str, param: str) -> None:
 @functools.lru_cache(64)
 def _grammar_problem(lark: str) -> str:
     return LLMatcher.validate_grammar(lark, limits=_LIMITS).partition("\n")[0]
+
+
+def _may_overflow(schema: dict[str, Any]) -> bool:
+    """llguidance recurses through both, and a full stack would end the process. Any target may lead to any other."""
+    references: list[tuple[str, int]] = []
+    level: list[Any] = [schema]
+    depth, has_bases = 1, False
+    while level:
+        objects = [node for node in level if isinstance(node, dict)]
+        if any(isinstance(keys := node.get("required"), list) and len(keys) > _MOST_REQUIRED for node in objects):
+            return True
+        references += [(node["$ref"], depth) for node in objects if isinstance(node.get("$ref"), str)]
+        has_bases |= depth > 1 and any(isinstance(node.get("$id", node.get("id")), str) for node in objects)
+        lists = [node for node in level if isinstance(node, list)]
+        level, depth = [*chain(*lists), *chain(*(node.values() for node in objects))], depth + 1
+    # Under one base, equal references have one target, which is entered once.
+    return sum(at for _, at in (references if has_bases else dict(references).items())) > _DEEPEST
 
 
 def _matcher(source: str) -> LLMatcher:

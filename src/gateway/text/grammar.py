@@ -13,6 +13,9 @@ from gateway.text.formats import PREAMBLE, check_grammar, expression, json_expre
 from gateway.text.shape import Shape
 
 _ANY = "(?s:.*)"
+# A model that would talk on after its calls may begin to, or its only way on would be call after call. This much is
+# too short to be a call, and the parser drops it.
+_ASIDE = "(?s:.{1,20})"
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
 
 
@@ -54,9 +57,10 @@ def _calls(shape: Shape) -> list[str]:
         rules.append(f"arguments_{index}: {expression(_schema(tool, shape.must_call))}")
     own_id = f'(?:,{GAP}"id":{GAP}"[a-zA-Z0-9]{{9}}"{GAP})?' if form.ids else ""
     closer = f"/{GAP}{literal(form.closer)}/" if form.closer else ""
-    again = f"/{GAP}{literal(form.opener)}/ block" + (f" | /;{GAP}\\{{/ one" if form.bare else "")
     if shape.parallel:
-        rest = f"({closer} (({again}) rest)?)?" if closer else f"(({again}) rest)?"
+        rules += [f"opener[lazy]: /{GAP}{literal(form.opener)}/", f"semicolon[lazy]: /;{GAP}\\{{/"]
+        more = f"opener block rest | {'semicolon one rest | ' * form.bare}/{_ASIDE}/"
+        rest = f"({closer} ({more})?)?"
     else:
         rest = f"{closer}?" if closer else '""'
     return [

@@ -108,7 +108,7 @@ class ReplyParser:
         return True
 
     def _after_call(self, delta: Delta) -> bool:
-        """The grammar allows only punctuation and markers here."""
+        """Between calls are punctuation and markers, and after the last, at most a few words."""
         found = self._patterns.after_call.search(self._held, partial=True)
         self._take(found.start() if found else None)
         return bool(found) and self._open_call(found, delta)

@@ -19,7 +19,7 @@ To call one, reply with its name and arguments in this form:
 <tool_call>
 {{"name": "the function's name", "arguments": {{"an argument": "its value"}}}}
 </tool_call>
-Its result will come in <tool_response> tags. If you need no function, answer directly."""
+If you need no function, answer directly."""
 
 # Texts that no template has, to find in what it renders.
 _LISTED, _ASKED, _FIRST, _SECOND, _RESULT, _RULE = (f"Zq7Xv{letter}" for letter in "abcdef")

@@ -1,0 +1,68 @@
+import re
+
+import pytest
+
+from gateway.core.calls import Conversation, Tool, past_call, tool_result
+from gateway.text.template import ChatTemplate
+from gateway.text.tokenizer import Tokenizer
+from tests.support import families
+
+TOOLS = [Tool("weather", "Tells the {weather}.", {"type": "object", "properties": {"city": {"type": "string"}}})]
+CALLS = [past_call("call_first_of_two", "weather", '{"city": "Oslo"}'), past_call("2", "weather", {"city": "Lima"})]
+HISTORY = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Where is it warm?"},
+    {"role": "assistant", "content": "", "tool_calls": CALLS},
+    tool_result("call_first_of_two", "snow"),
+    tool_result("2", "sun"),
+]
+
+
+@pytest.fixture(scope="module")
+def templates(byte_level, tmp_path_factory):
+    source = tmp_path_factory.mktemp("source")
+    byte_level.hf.save_pretrained(source)
+    made = {
+        "smol": ChatTemplate(byte_level, "own", families.SMOL),
+        "xml": ChatTemplate(byte_level, "own", families.XML),
+    }
+    for name, (template, *_) in families.FAMILIES.items():
+        tokenizer = Tokenizer(families.save_tokenizer(name, source, tmp_path_factory.mktemp(name)))
+        made[name] = ChatTemplate(tokenizer, "own", template)
+    return made | {name: ChatTemplate(byte_level, name) for name in ("plain", "alpaca")}
+
+
+@pytest.mark.parametrize(
+    ("name", "call_format", "native", "written"),
+    [
+        ("hermes", "Hermes", True, "</tool_call><|end|>\n<|start|>user\nResult: snow"),
+        ("llama3", "Llama 3", True, 'snow<|end|>\n<|start|>assistant\n{"name": "weather", "parameters": {"city": "L'),
+        ("mistral", "Mistral", True, "[INST]Be brief.\n\nWhere is it warm?[/INST][TOOL_CALLS] [{"),
+        ("phi4", "Phi-4", True, '"Lima"}}]<|/tool_call|><|end|>\n<|start|>tool\nsnow'),
+        ("smol", "Hermes", False, "<|start|>user\n<tool_response>\nsnow\n</tool_response>\n<tool_response>\nsun"),
+        ("xml", "Hermes", False, '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'),
+        ("plain", "Hermes", False, "User: <tool_response>\nsnow"),
+        ("alpaca", "Hermes", False, "### Instruction:\n<tool_response>\nsnow"),
+    ],
+)
+def test_no_template_loses_a_tool_a_call_or_a_result(templates, name, call_format, native, written):
+    template = templates[name]
+    assert (template.tools.call_format.name, template.tools.is_native) == (call_format, native)
+    prompt = template.render(Conversation(HISTORY), TOOLS)
+    for part in ("Be brief.", "Tells the {weather}.", '{"city": "Oslo"}', '{"city": "Lima"}', "snow", "sun", written):
+        assert prompt.count(part) == 1, part
+    assert ("You can call these functions" in prompt) != native
+    assert "Tells the" in template.render(Conversation(HISTORY[1:2]), TOOLS)
+    assert "Tells the" not in template.render(Conversation(HISTORY))
+
+
+def test_mistrals_ids_still_pair_each_result_with_its_call(templates):
+    prompt = templates["mistral"].render(Conversation(HISTORY), TOOLS)
+    first, second = re.findall(r'"id": "(\w+)"', prompt)
+    assert first != second
+    assert prompt.endswith(f"[RESULT {first}]snow[RESULT {second}]sun")
+
+
+def test_the_arguments_of_a_call_that_was_cut_short_can_be_sent_back(templates):
+    turn = {"role": "assistant", "content": "", "tool_calls": [past_call("1", "weather", '{"ci')]}
+    assert r'"{\"ci"' in templates["hermes"].render(Conversation([HISTORY[1], turn, tool_result("1", "Not JSON.")]))
