@@ -4,6 +4,7 @@ from hypothesis import settings
 
 from gateway.backends.quantization import bitsandbytes
 from tests.support.models import Zoo
+from tests.support.spec import validator
 
 bitsandbytes()  # before the oracle imports it, which would reach for the Hub
 torch.compiler.set_stance("force_eager")  # or bitsandbytes spends half a minute compiling for the odd shapes
@@ -24,3 +25,9 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture(scope="session")
+def validate():
+    """Checks a body against a schema of OpenAI's spec, by name. For tests marked `extended`."""
+    return validator()

@@ -48,8 +48,9 @@ async def health(registry: Registry) -> dict[str, str]:
 
 def _bearer_guard(api_key: str) -> Guard:
     async def guard(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
-        scheme, _, given = connection.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode("latin-1"), api_key.encode()):
+        scheme, _, bearer = connection.headers.get("authorization", "").partition(" ")
+        given = bearer if scheme.lower() == "bearer" else "", connection.headers.get("x-api-key", "")  # Anthropic's way
+        if not any(secrets.compare_digest(each.strip().encode("latin-1"), api_key.encode()) for each in given):
             raise Unauthorized("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 
     return guard

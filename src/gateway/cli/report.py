@@ -84,6 +84,7 @@ def _facts(model: ServedModel) -> dict[str, str | None]:
         "context": f"{model.context_length} tokens; the cache holds {model.base.cache_tokens}",
         "defaults": ", ".join(f"{name} {value!r}" for name, value in text.defaults.given().items()),
         "template": text.template.origin + folds,
+        "tools": text.template.tools.summary,
         "stops at": ", ".join([*stops, *map(repr, text.template.stops)]),
     }
     sample = Conversation([{"role": "user", "content": "Hello"}])
