@@ -1,6 +1,5 @@
 """Replies against OpenAI's published spec."""
 
-
 import pytest
 
 from tests.api import test_tools as tools

@@ -9,14 +9,19 @@ from litestar.di import Provide
 from litestar.handlers import BaseRouteHandler
 from litestar.types import Guard, Message, Scope
 
-from gateway.api import adapters, embeddings, huggingface, openai
+from gateway.api import adapters, embeddings, huggingface, openai, tokenizing
 from gateway.api.errors import MAX_BODY_BYTES, error_response
 from gateway.api.model_urls import with_model_urls
 from gateway.core.errors import Unauthorized
 from gateway.service.live import LiveModels
 from gateway.service.registry import Registry
 
-_PER_MODEL = (openai.router, embeddings.router, huggingface.router)  # these answer under /models/{name} too
+_PER_MODEL = (
+    openai.router,
+    tokenizing.router,
+    embeddings.router,
+    huggingface.router,
+)  # these answer under /models/{name} too
 
 
 def create_app(registry: Registry, live: LiveModels, api_key: str | None = None) -> Litestar:

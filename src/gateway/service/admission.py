@@ -30,8 +30,8 @@ async def admit(model: ServedModel, call: Call) -> Generation:
     model.base.engine.check_running()
     if len(call.prompts) * call.n > MAX_CHOICES:
         raise RequestError(f"A request may ask for {MAX_CHOICES} choices at most (prompts times `n`). Split it.", "n")
-    _check_ids(model, call.logit_bias, "logit_bias")
-    _check_ids(model, call.stop_ids, call.spellings.get("stop_token_ids", "stop_token_ids"))
+    check_ids(model, call.logit_bias, "logit_bias")
+    check_ids(model, call.stop_ids, call.spellings.get("stop_token_ids", "stop_token_ids"))
     # In a thread: a long prompt must not stall the other streams.
     return await asyncio.to_thread(_generation, model, call)
 
@@ -74,7 +74,7 @@ def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
     room = model.context_length - len(ids)
     if room < (0 if wanted == 0 else 1):
         raise PromptTooLong(len(ids), model.context_length, param)
-    _check_ids(model, ids, param)
+    check_ids(model, ids, param)
 
     shape, tokenizer = shape_of(model, call, prompt, ids), model.text.tokenizer
     grammar, patterns = grammar_of(model, shape), CallPatterns(shape)
@@ -138,7 +138,7 @@ def _seed(seed: int | None, index: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed}:{index}".encode(), digest_size=8).digest())
 
 
-def _check_ids(model: ServedModel, ids: Iterable[int], param: str) -> None:
+def check_ids(model: ServedModel, ids: Iterable[int], param: str) -> None:
     size = model.vocab_size
     if (bad := next((token for token in ids if not 0 <= token < size), None)) is not None:
         raise RequestError(f"`{param}` has the token id {bad}, but this model's ids run from 0 to {size - 1}.", param)

@@ -35,6 +35,7 @@ class ChatTemplate:
         self.origin = origin
         self._tokenizer, self._system = tokenizer, system
         self._source = files(__package__).joinpath(f"layouts/{origin}.jinja").read_text() if source is None else source
+        self.source = self._source  # as it was written
         if "token_ids(" in self._source:
             self._source = _IDS_MACRO + self._source
         # A built-in layout can't spell the model's BOS or its end of turn.

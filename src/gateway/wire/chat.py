@@ -59,14 +59,14 @@ class Logprobs(Struct):
 
 class Choice(Struct):
     index: int
-    message: dict[str, Any]
+    message: chat_tools.Said
     logprobs: Logprobs | None
     finish_reason: str | None
 
 
 class ChunkChoice(Struct):
     index: int
-    delta: dict[str, Any]
+    delta: chat_tools.Said
     logprobs: Logprobs | None = None
     finish_reason: str | None = None
 
@@ -143,8 +143,13 @@ class ChatExchange(openai.Exchange):
         super().__init__(request, call)
 
     def _choice(self, whole: Delta) -> Struct:
-        message = {"role": "assistant", "content": None if whole.calls else "", "refusal": None}
-        return Choice(whole.choice, message | self._said(whole, False), self._logprobs(whole), self._reason(whole))
+        message: chat_tools.Said = {"role": "assistant", "content": None if whole.calls else "", "refusal": None}
+        return Choice(
+            whole.choice,
+            message | chat_tools.said(whole, self._legacy, False),
+            self._logprobs(whole),
+            self._reason(whole),
+        )
 
     def _openers(self) -> list[Struct]:
         return [
@@ -153,17 +158,12 @@ class ChatExchange(openai.Exchange):
 
     def _pieces(self, delta: Delta) -> list[Struct]:
         pieces: list[Struct] = []
-        said, logprobs = self._said(delta, True), self._logprobs(delta)
+        said, logprobs = chat_tools.said(delta, self._legacy, True), self._logprobs(delta)
         if said or (logprobs and logprobs.content):
             pieces.append(ChunkChoice(delta.choice, said or {"content": ""}, logprobs))
         if delta.finish:
             pieces.append(ChunkChoice(delta.choice, {}, finish_reason=self._reason(delta)))
         return pieces
-
-    def _said(self, delta: Delta, streamed: bool) -> dict[str, Any]:
-        texts = {"reasoning_content": delta.reasoning, "reasoning": delta.reasoning, "content": delta.text}
-        calls = chat_tools.call_fields(delta.calls, self._legacy, streamed)
-        return {name: text for name, text in texts.items() if text} | calls
 
     def _reason(self, delta: Delta) -> str | None:
         return "function_call" if self._legacy and delta.finish == "tool_calls" else delta.finish

@@ -1,10 +1,10 @@
 """Tools in OpenAI's chat completions, and the `functions` that came before them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta, Struct
 
-from gateway.core.calls import CallPiece, Tool, ToolChoice
+from gateway.core.calls import CallPiece, Delta, Tool, ToolChoice
 from gateway.core.errors import RequestError, Unsupported
 
 FIELDS = ("tools", "tool_choice", "functions", "function_call")
@@ -88,16 +88,43 @@ def _function(tool: RequestTool, param: str) -> Function:
     return tool.function
 
 
-def call_fields(pieces: list[CallPiece], legacy: bool, indexed: bool) -> dict[str, Any]:
-    """Of a message, or with `indexed`, of a delta. The SDKs concatenate, so the id and the name come once."""
-    calls: list[dict[str, Any]] = []
-    for piece in pieces:
-        call: dict[str, Any] = {"index": piece.index} if indexed else {}
-        if piece.name is None:
-            calls.append(call | {"function": {"arguments": piece.arguments}})
-        else:
-            function = {"name": piece.name, "arguments": piece.arguments}
-            calls.append(call | {"id": piece.id, "type": "function", "function": function})
-    if not calls:
-        return {}
-    return {"function_call": calls[0]["function"]} if legacy else {"tool_calls": calls}
+class CalledFunction(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    """In a stream, a piece of one. The SDKs concatenate, so the id and the name come once."""
+
+    index: NotRequired[int]
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: CalledFunction
+
+
+class Said(TypedDict, total=False):
+    """An assistant's message, or in a stream a piece of it."""
+
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    reasoning_content: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    function_call: CalledFunction
+
+
+def said(delta: Delta, legacy: bool, streamed: bool) -> Said:
+    message: Said = {"reasoning_content": delta.reasoning, "reasoning": delta.reasoning} if delta.reasoning else {}
+    if delta.text:
+        message["content"] = delta.text
+    if calls := [_call(piece, streamed) for piece in delta.calls]:
+        message |= Said(function_call=calls[0]["function"]) if legacy else Said(tool_calls=calls)
+    return message
+
+
+def _call(piece: CallPiece, streamed: bool) -> ToolCall:
+    call: ToolCall = {"function": {"arguments": piece.arguments}}
+    if piece.id is not None and piece.name is not None:
+        call = {"id": piece.id, "type": "function", "function": {"name": piece.name, "arguments": piece.arguments}}
+    return {"index": piece.index, **call} if streamed else call

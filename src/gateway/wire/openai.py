@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -92,14 +92,17 @@ class UsageBody(Struct):
         return cls(prompt, completion, prompt + completion, *details)
 
 
-class Reply(Struct):
+C = TypeVar("C")
+
+
+class Reply(Struct, Generic[C]):
     """A whole reply, or one chunk of a stream."""
 
     id: str
     object: str
     created: int
     model: str
-    choices: list[Struct]
+    choices: list[C]
     usage: UsageBody | msgspec.UnsetType | None = msgspec.UNSET
 
 
@@ -159,7 +162,7 @@ class Exchange(ABC):
         self._include_usage = bool(request.stream_options.include_usage)
         self._id, self._created = self.ID_PREFIX + secrets.token_hex(12), int(time.time())
 
-    def whole(self, choices: list[Delta], usage: Usage) -> Reply:
+    def whole(self, choices: list[Delta], usage: Usage) -> Reply[Struct]:
         bodies = [self._choice(choice) for choice in choices]
         return Reply(self._id, self.OBJECT, self._created, self.model, bodies, UsageBody.of(usage))
 

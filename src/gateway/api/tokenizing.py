@@ -1,0 +1,58 @@
+"""The tokenizer's routes."""
+
+import asyncio
+
+from litestar import Router, get, post
+
+from gateway.api.model_urls import AnyRequest, find_model
+from gateway.core.errors import PromptTooLong
+from gateway.service.admission import MAX_IDS, check_ids, prompt_ids
+from gateway.service.registry import Registry
+from gateway.text.tokenizer import TooManyTokens
+from gateway.wire.decoding import convert, read_object
+from gateway.wire.tokenizing import Detokenized, DetokenizeRequest, Tokenized, TokenizerInfo, read_tokenize
+
+
+@post("/tokenize", status_code=200)
+async def tokenize(request: AnyRequest, registry: Registry) -> Tokenized:
+    given, chat = read_tokenize(await request.body())
+    _, model = find_model(request, registry, given.model)
+    tokenizer, special = model.text.tokenizer, given.add_special_tokens is not False
+    try:
+        if chat:
+            ids = await prompt_ids(model, chat)
+        else:
+            ids = await asyncio.to_thread(tokenizer.encode_prompt, given.prompt or "", special, MAX_IDS)
+    except TooManyTokens as error:
+        raise PromptTooLong(f"at least {error.at_least}", model.context_length, "prompt") from None
+    reply = Tokenized(len(ids), model.context_length, ids)
+    if given.return_token_strs:
+        reply.token_strs = await asyncio.to_thread(lambda: list(map(str, tokenizer.hf.convert_ids_to_tokens(ids))))
+    return reply
+
+
+@post("/detokenize", status_code=200)
+async def detokenize(request: AnyRequest, registry: Registry) -> Detokenized:
+    given = convert(read_object(await request.body()), DetokenizeRequest)
+    _, model = find_model(request, registry, given.model)
+    check_ids(model, given.tokens, "tokens")
+    return Detokenized(await asyncio.to_thread(model.text.tokenizer.decode, given.tokens))
+
+
+@get("/tokenizer_info")
+async def tokenizer_info(request: AnyRequest, registry: Registry) -> TokenizerInfo:
+    _, model = find_model(request, registry, request.query_params.get("model"))
+    own = model.text.tokenizer.hf
+    return TokenizerInfo(
+        tokenizer_class=type(own).__name__,
+        bos_token=own.bos_token,
+        eos_token=own.eos_token,
+        pad_token=own.pad_token,
+        unk_token=own.unk_token,
+        chat_template=model.text.template.source,
+        model_max_length=model.context_length,
+        vocab_size=model.vocab_size,
+    )
+
+
+router = Router("/", route_handlers=[tokenize, detokenize, tokenizer_info])
