@@ -1,0 +1,107 @@
+"""The state directory's database: opened, migrated and used on one thread, away from the event loop."""
+
+import asyncio
+import contextlib
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from gateway.core.errors import RequestError, one_line
+from gateway.store.schema import MIGRATIONS, Migration
+
+T = TypeVar("T")
+
+_WAIT_FOR_LOCK = 5.0  # seconds; other processes may use the file too
+
+
+class StateUnavailable(RequestError):
+    status = 503
+    code = "state_unavailable"
+
+
+class NewerState(StateUnavailable):
+    def __init__(self, version: int, known: int) -> None:
+        super().__init__(
+            f"The state database is from a newer release: its schema is version {version}, and this release knows "
+            f"up to {known}. Upgrade gateway, or choose another directory with --state."
+        )
+
+
+class Database:
+    """Each piece of work is one transaction. If the file can't be opened, the next piece tries again."""
+
+    def __init__(self, directory: Path, migrations: Sequence[Migration] = MIGRATIONS) -> None:
+        self.path = directory / "gateway.db"
+        self._migrations = migrations
+        self._thread = ThreadPoolExecutor(1, "store")
+        self._connection: sqlite3.Connection | None = None
+
+    async def open(self) -> None:
+        await self.read(lambda _: None)
+
+    async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return await asyncio.wrap_future(self._thread.submit(self._run, "BEGIN", work))
+
+    async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return await asyncio.wrap_future(self._thread.submit(self._run, "BEGIN IMMEDIATE", work))
+
+    async def aclose(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._disconnect))
+        self._thread.shutdown()
+
+    def _run(self, begin: str, work: Callable[[sqlite3.Connection], T]) -> T:
+        try:
+            self._connection = connection = self._connection or self._connect()
+            with _transaction(connection, begin):
+                self._version(connection)  # a newer release may have migrated it meanwhile
+                return work(connection)
+        except (sqlite3.Error, OSError) as error:
+            why = error.strerror if isinstance(error, OSError) else one_line(error)  # clients aren't told the path
+            raise StateUnavailable(
+                f"The state database can't be used: {why}. Check the space and the permissions of --state."
+            ) from error
+
+    def _connect(self) -> sqlite3.Connection:
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            self.path.touch(0o600, exist_ok=False)  # SQLite gives its other files the same mode
+        connection = sqlite3.connect(self.path, timeout=_WAIT_FOR_LOCK, isolation_level=None)
+        try:
+            if self._version(connection) < len(self._migrations):
+                self._migrate(connection)
+            # This doesn't wait for another process's lock. The other mode is only slower, until the next opening.
+            with contextlib.suppress(sqlite3.OperationalError):
+                connection.execute("PRAGMA journal_mode = WAL")
+            # Foreign keys only now: a migration that rebuilds a table must not cascade.
+            for setting in ("synchronous = NORMAL", "secure_delete = ON", "foreign_keys = ON"):
+                connection.execute(f"PRAGMA {setting}")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def _migrate(self, connection: sqlite3.Connection) -> None:
+        with _transaction(connection, "BEGIN IMMEDIATE"):
+            for migration in self._migrations[self._version(connection) :]:  # another process may have been first
+                for statement in migration:
+                    connection.execute(statement)
+            connection.execute(f"PRAGMA user_version = {len(self._migrations)}")
+
+    def _version(self, connection: sqlite3.Connection) -> int:
+        version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+        if version > len(self._migrations):
+            raise NewerState(version, len(self._migrations))
+        return version
+
+
+@contextlib.contextmanager
+def _transaction(connection: sqlite3.Connection, begin: str) -> Iterator[None]:
+    connection.execute(begin)
+    with connection:
+        yield

@@ -1,0 +1,30 @@
+"""The tables, as the steps that build them. A database's `user_version` counts the steps that it has had.
+
+A released step never changes: add another, and freeze a dump of the new version in tests/store.
+"""
+
+Migration = tuple[str, ...]
+
+MIGRATIONS: tuple[Migration, ...] = (
+    (
+        # `body` is the reply's JSON without its output. `previous_id` is no foreign key: it outlives what it names, so
+        # that a chain with a gap is never taken for a shorter one.
+        """CREATE TABLE responses (
+            id TEXT PRIMARY KEY NOT NULL,
+            stored_at REAL NOT NULL,
+            previous_id TEXT,
+            body TEXT NOT NULL
+        )""",
+        "CREATE INDEX responses_by_age ON responses (stored_at)",
+        # A response's own input and then its output, each as its JSON on the wire. An id may recur in other responses.
+        """CREATE TABLE response_items (
+            response_id TEXT NOT NULL REFERENCES responses (id) ON DELETE CASCADE,
+            position INTEGER NOT NULL,
+            is_output INTEGER NOT NULL,
+            id TEXT NOT NULL,
+            body TEXT NOT NULL,
+            PRIMARY KEY (response_id, position)
+        )""",
+        "CREATE INDEX response_items_by_id ON response_items (id)",
+    ),
+)

@@ -1,0 +1,80 @@
+"""Items to the messages that a chat template reads."""
+
+from collections.abc import Sequence
+
+from gateway.core.calls import Message, past_call, tool_result
+from gateway.core.errors import RequestError
+from gateway.wire.responses.items import (
+    FunctionCall,
+    FunctionCallOutput,
+    InputText,
+    Item,
+    MessageItem,
+    OutputText,
+    Part,
+    ReasoningItem,
+    Refusal,
+    new_id,
+)
+
+_PREFIXES = {MessageItem: "msg", ReasoningItem: "rs", FunctionCall: "fc", FunctionCallOutput: "fco"}
+
+
+def complete(items: list[Item], earlier: list[Item]) -> None:
+    """Gives each item the form in which it is listed, and an id that is the chain's only one, for paging."""
+    taken = {"", *(item.id for item in earlier)}
+    for item in items:
+        if item.id in taken:
+            item.id = new_id(_PREFIXES[type(item)])
+        taken.add(item.id)
+        if isinstance(item, MessageItem):
+            parts = [InputText(item.content)] if isinstance(item.content, str) else item.content
+            if item.role == "assistant":
+                item.content = [OutputText(part.text) if isinstance(part, InputText) else part for part in parts]
+            else:
+                item.content = [InputText(_text([part])) for part in parts]
+
+
+def messages_of(instructions: str | None, items: list[Item]) -> list[Message]:
+    """An assistant's reasoning, text and calls are items of their own, but one turn."""
+    messages: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
+    called: set[str] = set()
+
+    def turn(*unless: str) -> Message:
+        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, unless)):
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    for item in items:
+        match item:
+            case ReasoningItem():
+                if thought := "\n".join(part.text for part in item.content or item.summary):
+                    turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
+            case FunctionCall():
+                called.add(item.call_id)
+                turn().setdefault("tool_calls", []).append(past_call(item.call_id, item.name, item.arguments))
+            case FunctionCallOutput():
+                if item.call_id not in called:
+                    raise RequestError(
+                        f"`input` has an output for the call {item.call_id!r}, but no such call before it. Send the "
+                        "`function_call` item too, or `previous_response_id`.",
+                        "input",
+                    )
+                messages.append(tool_result(item.call_id, _text(item.output)))
+            case MessageItem(role="assistant"):
+                turn("content")["content"] = _text(item.content)
+            case MessageItem(role="user"):
+                messages.append({"role": "user", "content": _text(item.content)})
+            case _ if len(messages) == 1 and messages[0]["role"] == "system":  # many templates read only the first
+                messages[0]["content"] += "\n\n" + _text(item.content)
+            case _:
+                messages.append({"role": "system", "content": _text(item.content)})
+    if not messages:
+        raise RequestError("`input` is required, and must not be empty.", "input")
+    return messages
+
+
+def _text(content: str | Sequence[Part]) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.refusal if isinstance(part, Refusal) else part.text for part in content)

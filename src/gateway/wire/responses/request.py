@@ -1,0 +1,109 @@
+"""A request for a response, and the call that it makes."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType, field
+
+from gateway.core.calls import Call, Conversation, Count, Format, JsonSchema, Tool, ToolChoice
+from gateway.core.errors import RequestError
+from gateway.wire import openai
+from gateway.wire.responses.history import messages_of
+from gateway.wire.responses.items import Item, ItemReference, MessageItem
+
+Metadata = Annotated[
+    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
+]
+
+
+class FunctionTool(Struct, tag="function"):
+    name: Annotated[str, Meta(min_length=1, max_length=256)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class NamedFunction(Struct, tag="function"):
+    name: str
+
+
+class AllowedTools(Struct, tag="allowed_tools"):
+    tools: list[NamedFunction]
+    mode: Literal["auto", "required"] = "auto"
+
+
+AskedChoice = Literal["auto", "none", "required"] | NamedFunction | AllowedTools
+
+
+class TextFormat(Struct, tag="text"):
+    pass
+
+
+class JsonObjectFormat(Struct, tag="json_object"):
+    pass
+
+
+class JsonSchemaFormat(Struct, tag="json_schema"):
+    schema: dict[str, Any]
+    name: str = "response"
+    description: str | UnsetType = UNSET
+    strict: bool | None = None
+
+
+class TextOptions(Struct):
+    format: TextFormat | JsonObjectFormat | JsonSchemaFormat = field(default_factory=TextFormat)
+
+
+class ResponseRequest(openai.Request, kw_only=True):
+    input: str | list[Item | ItemReference] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    metadata: Metadata = {}
+    max_output_tokens: Count | None = None
+    tools: list[FunctionTool] = []
+    tool_choice: AskedChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = field(default_factory=TextOptions)
+    include: list[str] = []
+    top_logprobs: openai.Alternatives = 0
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def references(self) -> list[str]:
+        return [item.id for item in self.input if isinstance(item, ItemReference)]
+
+    def items(self, referenced: dict[str, Item]) -> list[Item]:
+        if isinstance(self.input, str):
+            return [MessageItem("user", self.input)]
+        return [referenced[item.id] if isinstance(item, ItemReference) else item for item in self.input]
+
+    def call_on(self, items: list[Item], other_format: Format | None) -> Call:
+        """`items` are those of the whole chain. `other_format` is one that was asked for in another server's way."""
+        if self.max_output_tokens is not None:
+            self.max_completion_tokens = self.max_output_tokens
+        if (form := self._format()) and other_format:
+            raise RequestError(f"`text` and `{other_format.param}` each set the format. Send only one.", "text.format")
+        return self.call(
+            [Conversation(messages_of(self.instructions, items), variables=self.chat_template_kwargs)],
+            logprobs=self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None,
+            tools=[
+                Tool(tool.name, tool.description or "", tool.parameters, bool(tool.strict), f"tools[{at}].parameters")
+                for at, tool in enumerate(self.tools)
+            ],
+            tool_choice=self._choice(),
+            format=form or other_format,
+            reasoning=True,
+            spellings={"messages": "input"},
+        )
+
+    def _format(self) -> Format | None:
+        if isinstance(asked := self.text.format, JsonSchemaFormat):
+            return JsonSchema(asked.schema, "text.format.schema")
+        return JsonSchema({"type": "object"}, "text.format") if isinstance(asked, JsonObjectFormat) else None
+
+    def _choice(self) -> ToolChoice:
+        if isinstance(asked := self.tool_choice, NamedFunction):
+            return ToolChoice.of(asked.name)
+        if isinstance(asked, AllowedTools):
+            return ToolChoice(asked.mode, [tool.name for tool in asked.tools], self.parallel_tool_calls)
+        return ToolChoice(asked, None, self.parallel_tool_calls)

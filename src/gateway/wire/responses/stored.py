@@ -1,0 +1,69 @@
+"""Responses as the JSON that is stored, and the routes' views of that."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+from msgspec.structs import replace
+
+from gateway.core.errors import RequestError, Unsupported
+from gateway.wire.decoding import convert
+from gateway.wire.responses.items import Item, OutputItem
+from gateway.wire.responses.reply import Response
+
+_ITEM: msgspec.json.Decoder[Item] = msgspec.json.Decoder(Item)
+
+
+class DeletedResponse(Struct, tag_field="object", tag="response.deleted"):
+    id: str
+    deleted: bool
+
+
+class ItemList(Struct, tag_field="object", tag="list"):
+    data: list[Item]
+    first_id: str
+    last_id: str
+    has_more: bool
+
+
+class ItemQuery(Struct):
+    limit: Annotated[int, Meta(ge=1, le=100)] = 20
+    order: Literal["asc", "desc"] = "desc"
+    after: str | None = None
+
+    @classmethod
+    def read(cls, query: Mapping[str, str]) -> "ItemQuery":
+        if "before" in query:
+            raise Unsupported("before", "Use `after`, with the other `order`.")
+        limit = query.get("limit", "")
+        return convert({**query} | ({"limit": int(limit)} if limit.isdecimal() and len(limit) < 10 else {}), cls)
+
+    def page(self, items: list[Item]) -> ItemList:
+        items = items if self.order == "asc" else items[::-1]
+        ids = [item.id for item in items]
+        if self.after and self.after not in ids:
+            raise RequestError(
+                f"`after` is {self.after!r}, which is not in this list. Use a page's `last_id`.", "after"
+            )
+        rest = items[ids.index(self.after) + 1 :] if self.after else items
+        data = rest[: self.limit]
+        return ItemList(data, data[0].id if data else "", data[-1].id if data else "", len(rest) > len(data))
+
+
+def dump_response(response: Response) -> str:
+    """Without its output, which is stored item by item."""
+    return msgspec.json.encode(replace(response, output=[])).decode()
+
+
+def dump_items(items: Iterable[Item | OutputItem]) -> list[tuple[str, str]]:
+    return [(item.id, msgspec.json.encode(item).decode()) for item in items]
+
+
+def load_response(body: str, output: list[str]) -> bytes:
+    """As it was returned, whatever `Response` has become since."""
+    return msgspec.json.encode(msgspec.json.decode(body, type=dict[str, Raw]) | {"output": list(map(Raw, output))})
+
+
+def load_item(body: str) -> Item:
+    return _ITEM.decode(body)

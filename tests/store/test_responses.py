@@ -1,0 +1,90 @@
+import asyncio
+import contextlib
+import json
+import sqlite3
+import time
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from gateway.store.database import Database
+from gateway.store.responses import NotStored, ResponseStore
+from gateway.wire.responses.history import messages_of
+from gateway.wire.responses.stored import load_item, load_response
+
+
+def with_store(directory, scenario, days=30):
+    async def main():
+        async with contextlib.aclosing(Database(directory)) as database:
+            return await scenario(ResponseStore(database, days))
+
+    return asyncio.run(main())
+
+
+async def save_chain(store, links, text=""):
+    for n in links:
+        assert await store.save(
+            str(n), str(n - 1) if n else None, "{}", [(f"in{n}", f"q{n}{text}")], [(f"out{n}", "a")]
+        )
+
+
+def on_disk(directory):
+    return b"".join(path.read_bytes() for path in directory.iterdir())
+
+
+def test_version_1_opens_whole(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "gateway.db")) as connection:
+        connection.executescript((Path(__file__).parent / "version_1.sql").read_text(encoding="utf-8"))
+        bodies = [json.loads(body) for (body,) in connection.execute("SELECT body FROM responses ORDER BY rowid")]
+        items = [json.loads(body) for (body,) in connection.execute("SELECT body FROM response_items ORDER BY rowid")]
+
+    async def scenario(store):
+        await store.sweep()
+        replies = [json.loads(load_response(*await store.get(body["id"]))) for body in bodies]
+        assert replies == [bodies[0] | {"output": [items[5]]}, bodies[1] | {"output": [items[7]]}]
+        assert json.loads((await store.items([items[7]["id"]]))[items[7]["id"]]) == items[7]
+        assert await store.save("next", bodies[1]["id"], "{}", [], [])
+        return list(map(load_item, await store.chain("next", with_output=True)))
+
+    chain = with_store(tmp_path, scenario, days=36500)
+    assert msgspec.to_builtins(chain) == items
+    messages = messages_of(None, chain)
+    assert " ".join(message["role"] for message in messages) == "system user assistant user assistant tool assistant"
+    assert messages[3]["content"] == "What's the weather in Tromsø?"
+
+
+def test_a_chain_grows_linearly(tmp_path):
+    with_store(tmp_path, lambda store: save_chain(store, range(200), "#" * 1000))
+    chain = with_store(tmp_path, lambda store: store.chain("199", with_output=False))
+    assert [body.rstrip("#") for body in chain] == [body for n in range(200) for body in (f"q{n}", "a")][:-1]
+    assert len(on_disk(tmp_path)) < 3 * 200 * 1000
+
+
+def test_what_expires_is_out_of_reach_at_once_and_then_off_the_disk(tmp_path, monkeypatch):
+    then = time.time() - 31 * 86400
+    with monkeypatch.context() as past:
+        past.setattr(time, "time", lambda: then)
+        with_store(tmp_path, lambda store: save_chain(store, range(250), "secret"))
+    with_store(tmp_path, lambda store: save_chain(store, [250]))
+    assert with_store(tmp_path, lambda store: store.get("0"), days=32) == ("{}", ["a"])
+
+    async def scenario(store):
+        for lookup in (store.get("0"), store.items(["out0"]), store.delete("0"), store.chain("250", True)):
+            with pytest.raises(NotStored, match="expired"):
+                await lookup
+        await store.sweep()
+        assert await store.get("250") == ("{}", ["a"])
+
+    assert b"secret" in on_disk(tmp_path)
+    with_store(tmp_path, scenario)
+    assert b"secret" not in on_disk(tmp_path)
+
+
+def test_an_input_cannot_take_the_place_of_an_output(tmp_path):
+    async def scenario(store):
+        await store.save("first", None, "{}", [], [("id", "written")])
+        await store.save("second", None, "{}", [("id", "edited")], [])
+        return await store.items(["id"])
+
+    assert with_store(tmp_path, scenario) == {"id": "written"}
