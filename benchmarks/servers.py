@@ -1,5 +1,6 @@
 """Servers in processes of their own, for the benchmarks."""
 
+import os
 import re
 import subprocess
 import sys
@@ -34,7 +35,14 @@ def note(text: str) -> None:
 def serving(arguments: list[str], models: list[str]) -> Iterator[Server]:
     with (
         tempfile.TemporaryFile("a+") as log,
-        subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=log, text=True) as process,
+        tempfile.TemporaryDirectory() as state,
+        subprocess.Popen(
+            [sys.executable, *arguments],
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            env=os.environ | {"GATEWAY_STATE": state},
+        ) as process,
     ):
         try:
             assert process.stdout

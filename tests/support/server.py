@@ -16,8 +16,13 @@ import psutil
 COMMAND = [sys.executable, "-m", "gateway"]
 
 
+_STATES = tempfile.TemporaryDirectory(prefix="gateway-states-")
+
+
 def environment(**more):
-    return {name: value for name, value in os.environ.items() if not name.startswith("GATEWAY_")} | more
+    """Each command gets a default state directory of its own, never the user's."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("GATEWAY_")}
+    return inherited | {"XDG_STATE_HOME": tempfile.mkdtemp(dir=_STATES.name)} | more
 
 
 def run(*arguments, cwd=None, **variables):

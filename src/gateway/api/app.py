@@ -9,22 +9,19 @@ from litestar.di import Provide
 from litestar.handlers import BaseRouteHandler
 from litestar.types import Guard, Message, Scope
 
-from gateway.api import adapters, embeddings, huggingface, openai, tokenizing
+from gateway.api import adapters, embeddings, huggingface, openai, responses, tokenizing
 from gateway.api.errors import MAX_BODY_BYTES, error_response
 from gateway.api.model_urls import with_model_urls
 from gateway.core.errors import Unauthorized
 from gateway.service.live import LiveModels
 from gateway.service.registry import Registry
+from gateway.store.responses import ResponseStore
 
-_PER_MODEL = (
-    openai.router,
-    tokenizing.router,
-    embeddings.router,
-    huggingface.router,
-)  # these answer under /models/{name} too
+# These answer under /models/{name} too.
+_PER_MODEL = (openai.router, responses.router, tokenizing.router, embeddings.router, huggingface.router)
 
 
-def create_app(registry: Registry, live: LiveModels, api_key: str | None = None) -> Litestar:
+def create_app(registry: Registry, live: LiveModels, store: ResponseStore, api_key: str | None = None) -> Litestar:
     guarded = Router(
         "/", route_handlers=[*_PER_MODEL, adapters.router], guards=[_bearer_guard(api_key)] if api_key else []
     )
@@ -33,6 +30,7 @@ def create_app(registry: Registry, live: LiveModels, api_key: str | None = None)
         dependencies={
             "registry": Provide(lambda: registry, sync_to_thread=False),
             "live": Provide(lambda: live, sync_to_thread=False),
+            "store": Provide(lambda: store, sync_to_thread=False),
         },
         exception_handlers={Exception: error_response},
         before_send=[_add_request_id],

@@ -97,7 +97,15 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _flag(serve, "host", "the address to listen on", "127.0.0.1")
     _flag(serve, "port", "0 takes a free one", 8000, type=_number(int, 0, 65535, "from 0 to 65535"))
     _flag(serve, "no-auth", "listen beyond loopback without GATEWAY_API_KEY", False)
-    _flag(serve, "state", "reserved for what the server stores; today that is nothing", type=Path, metavar="DIR")
+    _flag(
+        serve,
+        "state",
+        "where responses are stored; by default, gateway in $XDG_STATE_HOME or ~/.local/state",
+        type=Path,
+        metavar="DIR",
+    )
+    days = _number(float, 1e-6, 36500, "a number of days above 0, and at most 36500")
+    _flag(serve, "retention-days", "how long a stored response is kept", 30, type=days, metavar="DAYS")
 
     check = commands.add_parser("check", help="load models, and say how they would be served", allow_abbrev=False)
     _add_model_flags(check)

@@ -20,10 +20,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         settings = arguments.settings_from(given)
         if given.command == "serve":
             from gateway.cli.serve import listen, serve
+            from gateway.cli.state import state_directory
 
             key = os.environ.get("GATEWAY_API_KEY", "").strip() or None
             with listen(given.host, given.port, open_to_all=bool(key or given.no_auth)) as listener:
-                uvloop.run(serve(settings, listener, key))
+                uvloop.run(serve(settings, listener, key, state_directory(given.state), given.retention_days))
         else:
             from gateway.cli.check import check
 

@@ -7,16 +7,19 @@ import json
 import logging
 import shlex
 import socket
+from pathlib import Path
 
 import uvicorn
 
 from gateway.api.app import create_app
 from gateway.cli import console, report
+from gateway.cli.state import response_store
 from gateway.config.settings import Settings
 from gateway.core.errors import LoadError
 from gateway.service.live import LiveModels
 from gateway.service.model import AnyModel
 from gateway.service.registry import Registry
+from gateway.store.responses import ResponseStore
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +27,8 @@ _DESCRIBED = 50
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, registry: Registry, live: LiveModels, api_key: str | None) -> None:
-        app = create_app(registry, live, api_key)
+    def __init__(self, registry: Registry, live: LiveModels, store: ResponseStore, api_key: str | None) -> None:
+        app = create_app(registry, live, store, api_key)
         # Longer than the clients' own 5 s, or they would now and then reuse a connection just as it closes.
         timeouts = {"timeout_keep_alive": 75, "timeout_graceful_shutdown": 5}
         super().__init__(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", **timeouts))  # type: ignore[arg-type]
@@ -54,10 +57,17 @@ def listen(host: str, port: int, open_to_all: bool) -> socket.socket:
         raise LoadError(f"can't listen on {host}, port {port}: {error}. Check --host and --port.") from None
 
 
-async def serve(settings: Settings, listener: socket.socket, api_key: str | None) -> None:
+async def serve(
+    settings: Settings, listener: socket.socket, api_key: str | None, state: Path, retention_days: float
+) -> None:
+    async with response_store(state, retention_days) as store:
+        await _serve(settings, listener, api_key, store)
+
+
+async def _serve(settings: Settings, listener: socket.socket, api_key: str | None, store: ResponseStore) -> None:
     registry = Registry(settings, console.show_progress)
     live = LiveModels(registry, on_load=lambda model: _describe([model]))
-    server = _Server(registry, live, api_key)
+    server = _Server(registry, live, store, api_key)
 
     async def load() -> None:
         try:

@@ -1,0 +1,110 @@
+"""OpenAI's Responses API."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import msgspec
+from litestar import Router, delete, get, post
+from litestar.response.base import ASGIResponse
+
+from gateway.api.errors import as_request_error
+from gateway.api.model_urls import AnyRequest, find_model
+from gateway.api.streaming import EventStream, unless_disconnected
+from gateway.core.errors import RequestError, Unsupported
+from gateway.service.admission import admit
+from gateway.service.generation import Generation
+from gateway.service.registry import Registry
+from gateway.store.responses import ResponseStore
+from gateway.wire.responses import stored
+from gateway.wire.responses.history import complete
+from gateway.wire.responses.items import Item
+from gateway.wire.responses.reading import read_request
+from gateway.wire.responses.reply import Response
+from gateway.wire.responses.request import ResponseRequest
+from gateway.wire.responses.writer import ResponseWriter
+
+
+@post("/responses", status_code=200)
+async def create_response(request: AnyRequest, registry: Registry, store: ResponseStore) -> ASGIResponse:
+    asked, other_format = read_request(await request.body())
+    name, model = find_model(request, registry, asked.model)
+    earlier, own = await _items(store, asked)
+    try:
+        generation = await admit(await registry.hold(model), asked.call_on(earlier + own, other_format))
+    except RequestError as error:
+        error.param = "input" if error.param == "messages" else error.param  # a template's refusal
+        raise
+    writer = ResponseWriter(Response.to(asked, name), asked.stream)
+    events = _write(writer, generation, store, own, asked.stream)
+    if asked.stream:
+        return EventStream(events)
+
+    async def whole() -> ASGIResponse:
+        async for _ in events:
+            pass
+        return _json(msgspec.json.encode(writer.response))
+
+    return await unless_disconnected(request.receive, whole()) or ASGIResponse(status_code=499)
+
+
+@get("/responses/{response_id:str}")
+async def retrieve_response(request: AnyRequest, store: ResponseStore, response_id: str) -> ASGIResponse:
+    if request.query_params.get("stream", "false").lower() != "false":
+        raise Unsupported("stream", "A stored response comes whole.")
+    return _json(stored.load_response(*await store.get(response_id)))
+
+
+@delete("/responses/{response_id:str}", status_code=200)
+async def delete_response(store: ResponseStore, response_id: str) -> stored.DeletedResponse:
+    await store.delete(response_id)
+    return stored.DeletedResponse(response_id, deleted=True)
+
+
+@get("/responses/{response_id:str}/input_items")
+async def list_input_items(request: AnyRequest, store: ResponseStore, response_id: str) -> stored.ItemList:
+    query = stored.ItemQuery.read(dict(request.query_params.items()))
+    return query.page(list(map(stored.load_item, await store.chain(response_id, with_output=False))))
+
+
+async def _items(store: ResponseStore, asked: ResponseRequest) -> tuple[list[Item], list[Item]]:
+    """Those of the chain so far, and the request's own. A request that names nothing stored needs no disk."""
+    previous, references = asked.previous_response_id, asked.references
+    chain = await store.chain(previous, with_output=True, param="previous_response_id") if previous else []
+    found = await store.items(references) if references else {}
+    earlier = list(map(stored.load_item, chain))
+    own = asked.items({item_id: stored.load_item(body) for item_id, body in found.items()})
+    complete(own, earlier)
+    return earlier, own
+
+
+async def _write(
+    writer: ResponseWriter, generation: Generation, store: ResponseStore, own: list[Item], streams: bool
+) -> AsyncGenerator[bytes]:
+    """Stores the response before the client sees its end, so that the next request can name it."""
+    yield writer.flush()
+    try:
+        async with aclosing(generation.deltas()) as stream:
+            async for deltas in stream:
+                for delta in deltas:
+                    writer.push(delta, generation.usage.reasoning_tokens)
+                if events := writer.flush():
+                    yield events
+    except Exception as error:
+        if not streams:
+            raise
+        writer.fail(as_request_error(error), generation.usage)
+    else:
+        writer.finish(generation.usage)
+    if (response := writer.response).store:
+        items = stored.dump_items(own), stored.dump_items(response.output)
+        previous = response.previous_response_id or None
+        response.store = await store.save(response.id, previous, stored.dump_response(response), *items)
+    writer.end()
+    yield writer.flush()
+
+
+def _json(body: bytes) -> ASGIResponse:
+    return ASGIResponse(body=body, media_type="application/json")
+
+
+router = Router("/v1", route_handlers=[create_response, retrieve_response, delete_response, list_input_items])
