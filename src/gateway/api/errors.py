@@ -1,19 +1,23 @@
 """Every failure as its route's error body, with the headers that tell an SDK whether to retry."""
 
 import logging
-from typing import Any
+from collections.abc import Callable
 
-from litestar import Request, Response
+from litestar import Response
 from litestar.exceptions import HTTPException
+from litestar.routes import HTTPRoute
 from msgspec import Struct
 
-from gateway.api.model_urls import model_url
+from gateway.api.model_urls import AnyRequest, model_url
 from gateway.core.errors import RequestError, StillLoading
-from gateway.wire import huggingface, openai
+from gateway.wire import openai
 
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 32 << 20
+_ERROR_BODY = "error_body"
+
+ErrorBody = Callable[[RequestError], Struct]
 
 
 class InternalError(RequestError):
@@ -28,30 +32,43 @@ def as_request_error(error: Exception) -> RequestError:
     return InternalError("The server failed on this request. Its log has the details.")
 
 
-def error_response(request: Request[Any, Any, Any], error: Exception) -> Response[Struct]:
-    url = model_url(request)
-    is_handler = request.scope["path"] == "/" and (url is not None or request.method == "POST")
+def errors_as(body: ErrorBody) -> dict[str, ErrorBody]:
+    """The `opt` of a router whose errors are not OpenAI's. It holds for any method, and for the paths below its own."""
+    return {_ERROR_BODY: body}
 
-    def respond(
-        status: int, message: str, headers: dict[str, str] | None, param: str | None = None, code: str | None = None
-    ) -> Response[Struct]:
-        body = (
-            huggingface.error_body(status, message) if is_handler else openai.error_body(status, message, param, code)
-        )
-        return Response(body, status_code=status, headers=headers)
 
+def error_response(request: AnyRequest, error: Exception) -> Response[Struct]:
     if isinstance(error, HTTPException) and error.status_code < 500:
-        route = f"{request.method} {url.path if url else request.scope['path']}"
-        message = {
-            404: f"There is no route {route}. A client's base URL should end in /v1.",
-            405: f"{route} is not allowed: that route takes another method.",
-            413: f"The request's body is larger than {MAX_BODY_BYTES >> 20} MiB. Split it.",
-        }.get(error.status_code, error.detail)
-        return respond(error.status_code, message, error.headers)
-    if isinstance(error, HTTPException) and "client disconnected" in error.detail:  # Litestar calls that a 500
-        return respond(400, "The request was cut short.", None)
-    known = as_request_error(error)
-    headers = {"retry-after": "5"} if isinstance(known, StillLoading) else {"x-should-retry": "false"}
-    if known.status == 401:
-        headers["www-authenticate"] = "Bearer"
-    return respond(known.status, str(known), headers, known.param, known.code)
+        known, headers = _refusal(request, error), error.headers
+    elif isinstance(error, HTTPException) and "client disconnected" in error.detail:  # Litestar calls that a 500
+        known, headers = RequestError("The request was cut short."), None
+    else:
+        known = as_request_error(error)
+        headers = {"retry-after": "5"} if isinstance(known, StillLoading) else {"x-should-retry": "false"}
+        if known.status == 401:
+            headers["www-authenticate"] = "Bearer"
+    return Response(_body(request, known), status_code=known.status, headers=headers)
+
+
+def _refusal(request: AnyRequest, error: HTTPException) -> RequestError:
+    url = model_url(request)
+    route = f"{request.method} {url.path if url else request.scope['path']}"
+    messages = {
+        404: f"There is no route {route}. A client's base URL should end in /v1, or for Anthropic's, just before it.",
+        405: f"{route} is not allowed: that route takes another method.",
+        413: f"The request's body is larger than {MAX_BODY_BYTES >> 20} MiB. Split it.",
+    }
+    refusal = RequestError(messages.get(error.status_code, error.detail))
+    refusal.status = error.status_code
+    return refusal
+
+
+def _body(request: AnyRequest, error: RequestError) -> Struct:
+    """Found by the path, for a 404 or a 405 has no handler."""
+    path = f"{request.scope['path']}/"
+    routes = (
+        route for route in request.app.routes if isinstance(route, HTTPRoute) and path.startswith(f"{route.path}/")
+    )
+    options = (handler.opt for route in routes for handler in route.route_handlers)
+    body: ErrorBody | None = next((opt[_ERROR_BODY] for opt in options if _ERROR_BODY in opt), None)
+    return body(error) if body else openai.error_body(error.status, str(error), error.param, error.code)

@@ -4,11 +4,12 @@ from litestar import Router, post
 from litestar.response.base import ASGIResponse
 
 from gateway.api.answering import answer
+from gateway.api.errors import errors_as
 from gateway.api.model_urls import AnyRequest, find_model
 from gateway.core.errors import RequestError
 from gateway.service.registry import Registry, WrongKind
 from gateway.wire.decoding import read_object
-from gateway.wire.huggingface import HandlerExchange
+from gateway.wire.huggingface import HandlerExchange, error_body
 
 
 @post("/", status_code=200)
@@ -30,4 +31,4 @@ async def generate(request: AnyRequest, registry: Registry) -> ASGIResponse:
     return await answer(request, registry, model, HandlerExchange(fields, model.plan.manifest))
 
 
-router = Router("/", route_handlers=[generate])
+router = Router("/", route_handlers=[generate], opt=errors_as(lambda error: error_body(error.status, str(error))))
