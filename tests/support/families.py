@@ -25,11 +25,12 @@ LLAMA = (
     "{% elif m.role == 'tool' %}<|start|>ipython\n{{ m.content }}<|end|>\n"
     "{% else %}" + _TURN + "{% endif %}{% endfor %}" + _PROMPT
 )
-# Insists on ids of 9 characters, and has the system text only if the user speaks last.
+# Insists on ids of 9 characters and on a reply to results, and has the system text only if the user speaks last.
 MISTRAL = (
     "{% macro checked(id) %}{{ id if id | length == 9 else raise_exception('an id has 9 characters') }}{% endmacro %}"
     "{% if tools %}[TOOLS]{{ tools | tojson }}{% endif %}{% for m in messages %}"
-    "{% if m.role == 'user' %}[INST]{% if loop.last and messages[0].role == 'system' %}"
+    "{% if m.role == 'user' and not loop.first and loop.previtem.role == 'tool' %}{{ raise_exception('alternate') }}"
+    "{% elif m.role == 'user' %}[INST]{% if loop.last and messages[0].role == 'system' %}"
     "{{ messages[0].content }} {% endif %}{{ m.content }}[/INST]"
     "{% elif m.tool_calls %}[TOOL_CALLS] [{% for c in m.tool_calls %}{{ (c.function | tojson)[:-1] }}"
     ', "id": "{{ checked(c.id) }}"}{{ "" if loop.last else ", " }}{% endfor %}]</s>'

@@ -66,3 +66,14 @@ def test_mistrals_ids_still_pair_each_result_with_its_call(templates):
 def test_the_arguments_of_a_call_that_was_cut_short_can_be_sent_back(templates):
     turn = {"role": "assistant", "content": "", "tool_calls": [past_call("1", "weather", '{"ci')]}
     assert r'"{\"ci"' in templates["hermes"].render(Conversation([HISTORY[1], turn, tool_result("1", "Not JSON.")]))
+
+
+def test_the_user_may_speak_right_after_a_result(templates):
+    conversation = Conversation([*HISTORY, {"role": "user", "content": "Go on."}])
+    assert templates["mistral"].render(conversation, TOOLS).endswith("sun</s>[INST]Be brief. Go on.[/INST]")
+    assert "sun<|end|>\n<|start|>user\nGo on." in templates["hermes"].render(conversation, TOOLS)
+
+
+def test_a_continued_reply_keeps_the_system_text(templates):
+    messages = [*HISTORY[:2], {"role": "assistant", "content": "In"}]
+    assert "Be brief." in templates["mistral"].render(Conversation(messages, False, True))

@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from gateway.core.calls import Choices, Format, JsonSchema, Regex
 from gateway.core.errors import RequestError, one_line
 from gateway.text.call_formats import SPACE
+from gateway.text.schemas import mixes_keys, respelled
 
 # Forcing would have the engine tokenize text, and it knows only each token's bytes.
 PREAMBLE = '%llguidance {"no_forcing": true}\n'
@@ -51,7 +52,12 @@ def expression(form: Format) -> str:
 
 def json_expression(schema: dict[str, Any]) -> str:
     """The options are ours alone: a schema's own could turn its keywords off."""
-    return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": SPACE}})
+    # A model that was tuned on the output of json.dumps writes é as \u00e9. But so spelled, a key that the schema
+    # names would pass for one that it doesn't.
+    escapes = (
+        {"json_allowed_escapes": 'nrbtf\\"'} if mixes_keys(schema) else {"json_allow_general_unicode_escapes": True}
+    )
+    return "%json " + json.dumps(respelled(schema) | {"x-guidance": {"whitespace_pattern": SPACE, **escapes}})
 
 
 def rule(name: str, source: str) -> str:

@@ -83,7 +83,7 @@ class ChatTemplate:
         if self._system is not None and all(message["role"] != "system" for message in messages):
             messages = [{"role": "system", "content": self._system}, *messages]
         messages, of_tools = self.tools.prepare(messages, tools)
-        if self.folds_system or (self.tools.drops_system and messages[-1]["role"] == "tool"):
+        if self.folds_system or (self.tools.drops_system and messages[-1]["role"] != "user"):
             messages = _fold_system(messages)
         elif self._one_system:
             opening = list(takewhile(lambda message: message["role"] == "system", messages))

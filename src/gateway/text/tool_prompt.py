@@ -33,11 +33,11 @@ class ToolPrompt:
         user, system = {"role": "user", "content": _ASKED}, {"role": "system", "content": _RULE}
         start = [user] if probe([user]) else [system, user]
 
-        def after_calls(*names: str, start: list[Message] = start) -> str:
+        def after_calls(*names: str, start: list[Message] = start, then: Sequence[Message] = ()) -> str:
             calls = [past_call(name.ljust(9, "0"), name, {"x": 1}) for name in names]
             results = [tool_result(call["id"], _RESULT) | {"name": "f"} for call in calls]
             turn = {"role": "assistant", "content": "", "tool_calls": calls}
-            return probe([*start, turn, *results], tools=[_described(_SAMPLE)])
+            return probe([*start, turn, *results, *then], tools=[_described(_SAMPLE)])
 
         listing, history = probe(start, tools=[_described(_SAMPLE)]), after_calls(_FIRST)
         self._in_system = _LISTED not in listing
@@ -53,6 +53,7 @@ class ToolPrompt:
         self._writes_calls &= self.is_native
         self._writes_results = self.is_native and _RESULT in written
         self._one_call = self._writes_calls and not re.search(f"{_SECOND}(?!0)", after_calls(_FIRST, _SECOND))
+        self._answers_results = self._writes_results and not after_calls(_FIRST, then=[user])
         self.drops_system = self._writes_results and _RULE not in after_calls(_FIRST, start=[system, user])
 
     @property
@@ -71,6 +72,8 @@ class ToolPrompt:
             messages = [self._with_calls_as_text(message) for message in messages]
         if not self._writes_results:
             messages = _with_results_as_text(messages)
+        if self._answers_results:
+            messages = _with_results_answered(messages)
         if not tools:
             return messages, {}
         described = [_described(tool) for tool in tools]
@@ -149,6 +152,16 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
         else:
             turns.append(message)
     return turns + later
+
+
+def _with_results_answered(messages: list[Message]) -> list[Message]:
+    """An empty reply goes between a result and the user's next words."""
+    turns: list[Message] = []
+    for message in messages:
+        if message["role"] == "user" and turns and turns[-1]["role"] == "tool":
+            turns.append({"role": "assistant", "content": ""})
+        turns.append(message)
+    return turns
 
 
 def _with_results_as_text(messages: list[Message]) -> list[Message]:
