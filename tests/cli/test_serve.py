@@ -7,6 +7,7 @@ import shlex
 import signal
 import socket
 
+import anthropic
 import httpx
 import openai
 import psutil
@@ -96,6 +97,8 @@ def test_a_dead_engine_takes_down_one_model_and_a_killed_server_all(zoo, endless
             list(stream)
         refused = server.post("completions", model="llama", prompt="a", stream=True)
         assert (refused.status_code, refused.headers["x-should-retry"]) == (503, "false")
+        refused = server.post("messages", model="llama", messages=[{"role": "user", "content": "a"}], max_tokens=1)
+        assert (refused.status_code, refused.json()["error"]["type"]) == (503, "overloaded_error")
         assert server.http.get("/health").status_code == 503
         assert server.reply("completions", model="qwen3", prompt="a")
         server.process.kill()
@@ -114,6 +117,12 @@ def test_a_key_and_a_cache_smaller_than_the_context(endless):
         assert server.http.post("/", json={"inputs": "a"}, headers={"authorization": "Bearer secret"}).is_success
         with pytest.raises(openai.AuthenticationError):
             server.client.completions.create(model="llama", prompt="a")
+        asked = {"model": "llama", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+        with anthropic.Anthropic(base_url=server.url, api_key="wrong") as client:
+            with pytest.raises(anthropic.AuthenticationError) as wrong:
+                client.messages.create(**asked)
+            assert wrong.value.body["error"]["type"] == "authentication_error"
+            assert client.with_options(api_key="secret").messages.create(**asked).usage.output_tokens == 1
         [model] = server.client.with_options(api_key="secret").models.list()
         assert f"memory limits the context to {model.max_model_len} of its 100000 tokens" in server.log
         assert "secret" not in server.log + server.closing_line

@@ -9,7 +9,7 @@ from litestar.di import Provide
 from litestar.handlers import BaseRouteHandler
 from litestar.types import Guard, Message, Scope
 
-from gateway.api import adapters, embeddings, huggingface, openai, responses, tokenizing
+from gateway.api import adapters, anthropic, embeddings, huggingface, openai, responses, tokenizing
 from gateway.api.errors import MAX_BODY_BYTES, error_response
 from gateway.api.model_urls import with_model_urls
 from gateway.core.errors import Unauthorized
@@ -18,7 +18,7 @@ from gateway.service.registry import Registry
 from gateway.store.responses import ResponseStore
 
 # These answer under /models/{name} too.
-_PER_MODEL = (openai.router, responses.router, tokenizing.router, embeddings.router, huggingface.router)
+_PER_MODEL = [module.router for module in (openai, responses, anthropic, embeddings, tokenizing, huggingface)]
 
 
 def create_app(registry: Registry, live: LiveModels, store: ResponseStore, api_key: str | None = None) -> Litestar:

@@ -32,12 +32,13 @@ class Choice:
                 delta.scored.append(self._scored(event.token, event.logprobs, offset, ends_turn))
             if not ends_turn:
                 self._parse(self._text.push(event.token, self.generated > self.request.params.min_tokens), delta)
-        if event.finish:
+        finish = event.finish or ("length" if self._parser.is_over_budget(self.reasoned) else None)
+        if finish:
             self._parser.push(self._text.finish(), delta)
-        if event.finish or self._text.stopped:
+        if finish or self._text.stopped:
             self._parser.finish(delta)
             delta.stop = self._text.stopped
-            complete = self._parser.is_complete if delta.stop else event.finish == "stop"
+            complete = self._parser.is_complete if delta.stop else finish == "stop"
             delta.finish = "length" if not complete else "tool_calls" if self._parser.calls else "stop"
 
     def _parse(self, text: str, delta: Delta) -> None:

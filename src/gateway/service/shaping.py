@@ -35,6 +35,7 @@ def shape_of(model: ServedModel, call: Call, prompt: Prompt, ids: list[int]) -> 
     must_call = choice.mode == "required"
     return Shape(
         thinking=_thinking(model, prompt, ids, is_free=not (must_call or call.format)) if call.reasoning else "no",
+        max_reasoning_tokens=call.max_reasoning_tokens,
         format=call.format,
         tools=tuple(tool for tool in shown_tools(call) if choice.names is None or tool.name in choice.names),
         call_format=model.text.template.tools.call_format,

@@ -43,6 +43,10 @@ class ReplyParser:
     def is_reasoning(self) -> bool:
         return self._state == self._reasoning
 
+    def is_over_budget(self, tokens: int) -> bool:
+        budget = self._shape.max_reasoning_tokens
+        return self.is_reasoning and budget is not None and tokens >= budget
+
     @property
     def is_complete(self) -> bool:
         """After `finish`: whether the reply has the shape that was asked for."""

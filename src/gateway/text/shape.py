@@ -12,6 +12,7 @@ Thinking = Literal["no", "may", "begun"]  # begun: the prompt has opened it
 @dataclass(frozen=True, kw_only=True)
 class Shape:
     thinking: Thinking = "no"
+    max_reasoning_tokens: int | None = None
     format: Format | None = None  # of the text; a reply then has either text or calls
     tools: tuple[Tool, ...] = ()  # those that may be called
     call_format: CallFormat = HERMES
