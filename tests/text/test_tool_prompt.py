@@ -39,10 +39,10 @@ def templates(byte_level, tmp_path_factory):
         ("llama3", "Llama 3", True, 'snow<|end|>\n<|start|>assistant\n{"name": "weather", "parameters": {"city": "L'),
         ("mistral", "Mistral", True, "[INST]Be brief.\n\nWhere is it warm?[/INST][TOOL_CALLS] [{"),
         ("phi4", "Phi-4", True, '"Lima"}}]<|/tool_call|><|end|>\n<|start|>tool\nsnow'),
-        ("smol", "Hermes", False, "<|start|>user\n<tool_response>\nsnow\n</tool_response>\n<tool_response>\nsun"),
+        ("smol", "Hermes", False, "snow\nThe function weather returned: sun\n\nIf that is enough"),
         ("xml", "Hermes", False, '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'),
-        ("plain", "Hermes", False, "User: <tool_response>\nsnow"),
-        ("alpaca", "Hermes", False, "### Instruction:\n<tool_response>\nsnow"),
+        ("plain", "Hermes", False, "User: The function weather returned: snow"),
+        ("alpaca", "Hermes", False, "### Instruction:\nThe function weather returned: snow"),
     ],
 )
 def test_no_template_loses_a_tool_a_call_or_a_result(templates, name, call_format, native, written):

@@ -20,6 +20,8 @@ To call one, reply with its name and arguments in this form:
 {{"name": "the function's name", "arguments": {{"an argument": "its value"}}}}
 </tool_call>
 If you need no function, answer directly."""
+# Without this, a small model that was never taught tools repeats its call for ever.
+_AFTER_RESULTS = "If that is enough, answer me now in plain words."
 
 # Texts that no template has, to find in what it renders.
 _LISTED, _ASKED, _FIRST, _SECOND, _RESULT, _RULE = (f"Zq7Xv{letter}" for letter in "abcdef")
@@ -52,6 +54,7 @@ class ToolPrompt:
         self.call_format = found if found and self.is_native else HERMES
         self._writes_calls &= self.is_native
         self._writes_results = self.is_native and _RESULT in written
+        self._knows_tags = self.is_native or HERMES.opener in tokens
         self._one_call = self._writes_calls and not re.search(f"{_SECOND}(?!0)", after_calls(_FIRST, _SECOND))
         self._answers_results = self._writes_results and not after_calls(_FIRST, then=[user])
         self.drops_system = self._writes_results and _RULE not in after_calls(_FIRST, start=[system, user])
@@ -71,7 +74,7 @@ class ToolPrompt:
         if not self._writes_calls:
             messages = [self._with_calls_as_text(message) for message in messages]
         if not self._writes_results:
-            messages = _with_results_as_text(messages)
+            messages = _with_results_as_text(messages, self._knows_tags)
         if self._answers_results:
             messages = _with_results_answered(messages)
         if not tools:
@@ -164,13 +167,18 @@ def _with_results_answered(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def _with_results_as_text(messages: list[Message]) -> list[Message]:
+def _with_results_as_text(messages: list[Message], tagged: bool) -> list[Message]:
     """Results in a row, and what the user says next, make one turn: many templates insist that the roles alternate."""
     turns: list[Message] = []
     after_result = False
-    for message in messages:
+    for message, following in zip(messages, [*messages[1:], {"role": "assistant"}], strict=True):
         if is_result := message["role"] == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+            text = f"The function {message.get('name', 'call')} returned: {message['content']}"
+            text = _joined(text, _AFTER_RESULTS if following["role"] == "assistant" else "")
+            message = {
+                "role": "user",
+                "content": f"<tool_response>\n{message['content']}\n</tool_response>" if tagged else text,
+            }
         if after_result and message["role"] == "user":
             turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}\n{message['content']}"}
         else:
