@@ -9,7 +9,9 @@ from gateway.api.model_urls import AnyRequest
 from gateway.service.live import LiveModels
 from gateway.wire.decoding import convert, read_object
 
-Name = Annotated[str, Meta(min_length=1, max_length=255, pattern=r"\A[^\x00-\x1f\x7f-\x9f]*\Z")]  # it goes into the log
+Name = Annotated[
+    str, Meta(min_length=1, max_length=255, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$(?!\n)")
+]  # it goes into the log
 
 
 class Unload(Struct):

@@ -12,6 +12,7 @@ from litestar.types import Guard, Message, Scope
 from gateway.api import adapters, anthropic, embeddings, huggingface, openai, responses, tokenizing
 from gateway.api.errors import MAX_BODY_BYTES, error_response
 from gateway.api.model_urls import with_model_urls
+from gateway.api.openapi import routes as documentation
 from gateway.core.errors import Unauthorized
 from gateway.service.live import LiveModels
 from gateway.service.registry import Registry
@@ -23,7 +24,9 @@ _PER_MODEL = [module.router for module in (openai, responses, anthropic, embeddi
 
 def create_app(registry: Registry, live: LiveModels, store: ResponseStore, api_key: str | None = None) -> Litestar:
     guarded = Router(
-        "/", route_handlers=[*_PER_MODEL, adapters.router], guards=[_bearer_guard(api_key)] if api_key else []
+        "/",
+        route_handlers=[*_PER_MODEL, adapters.router, documentation.router],
+        guards=[_bearer_guard(api_key)] if api_key else [],
     )
     app = Litestar(
         route_handlers=[health, guarded],
@@ -61,4 +64,5 @@ def _bearer_guard(api_key: str) -> Guard:
 
 async def _add_request_id(message: Message, scope: Scope) -> None:
     if message["type"] == "http.response.start":
-        message["headers"] = [*message["headers"], (b"x-request-id", b"req_" + secrets.token_hex(12).encode())]
+        request_id = b"req_" + secrets.token_hex(12).encode()  # under OpenAI's name, and Anthropic's
+        message["headers"] = [*message["headers"], (b"x-request-id", request_id), (b"request-id", request_id)]

@@ -1,0 +1,103 @@
+"""Every route, with the types that it reads and writes. A test fails when the application has one more."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from gateway.api import adapters
+from gateway.api.openapi import shapes
+from gateway.wire import anthropic, chat, completions, embeddings, huggingface, huggingface_request, openai, tokenizing
+from gateway.wire.chat_tools import ToolFields
+from gateway.wire.responses import events, reply, request, stored
+
+Types = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Operation:
+    route: str
+    summary: str
+    request: Types = ()  # a body has the fields of them all
+    reply: Types = ()  # one of them
+    events: Types = ()
+    error: Any = openai.ErrorBody
+    query: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def method(self) -> str:
+        return self.route.partition(" ")[0]
+
+    @property
+    def path(self) -> str:
+        return self.route.partition(" ")[2]
+
+    @property
+    def types(self) -> Types:
+        return *self.request, *self.reply, *self.events, self.error, *self.query.values()
+
+
+_HANDLER: dict[str, Any] = {
+    "request": (huggingface_request.Request, shapes.HandlerTables, shapes.Formats),
+    "reply": (list[shapes.HandlerReply], shapes.HandlerReply),
+    "events": (shapes.HandlerEvent, huggingface.ErrorBody),
+    "error": huggingface.ErrorBody,
+}
+
+OPERATIONS = (
+    Operation(
+        "POST /v1/chat/completions",
+        "Answer a chat",
+        (chat.ChatRequest, ToolFields, shapes.Formats),
+        (shapes.ChatCompletion,),
+        (shapes.ChatCompletionChunk, openai.ErrorBody),
+    ),
+    Operation(
+        "POST /v1/completions",
+        "Continue or score a text",
+        (completions.CompletionRequest, shapes.Formats),
+        (shapes.Completion,),
+        (shapes.Completion, openai.ErrorBody),
+    ),
+    Operation("POST /v1/embeddings", "Embed texts", (embeddings.EmbeddingRequest,), (embeddings.EmbeddingReply,)),
+    Operation("GET /v1/models", "List the models", reply=(openai.ModelList,)),
+    Operation("GET /v1/models/{name}", "Describe a model", reply=(openai.ModelCard,)),
+    Operation(
+        "POST /v1/responses",
+        "Create a response",
+        (request.ResponseRequest,),
+        (reply.Response,),
+        (events.ResponseEvent,),
+    ),
+    Operation("GET /v1/responses/{response_id}", "Get a stored response", reply=(reply.Response,)),
+    Operation("DELETE /v1/responses/{response_id}", "Delete a stored response", reply=(stored.DeletedResponse,)),
+    Operation(
+        "GET /v1/responses/{response_id}/input_items",
+        "List a response's input",
+        reply=(stored.ItemList,),
+        query={each.name: each.type for each in msgspec.structs.fields(stored.ItemQuery)},
+    ),
+    Operation(
+        "POST /v1/messages",
+        "Answer in Anthropic's format",
+        (anthropic.MessagesRequest,),
+        (anthropic.MessageReply,),
+        (anthropic.MessageEvent,),
+        anthropic.MessageError,
+    ),
+    Operation(
+        "POST /v1/messages/count_tokens",
+        "Count a prompt's tokens",
+        (anthropic.TokenCountRequest,),
+        (anthropic.TokenCount,),
+        error=anthropic.MessageError,
+    ),
+    Operation("POST /models/{name}", "Generate in Hugging Face's formats", **_HANDLER),
+    Operation("POST /", "The same, with the default model", **_HANDLER),
+    Operation("POST /tokenize", "Text to token ids", (tokenizing.TokenizeRequest,), (tokenizing.Tokenized,)),
+    Operation("POST /detokenize", "Token ids to text", (tokenizing.DetokenizeRequest,), (tokenizing.Detokenized,)),
+    Operation("GET /tokenizer_info", "Describe the tokenizer", reply=(tokenizing.TokenizerInfo,), query={"model": str}),
+    Operation("POST /v1/load_lora_adapter", "Load an adapter", (adapters.Load,), (str,)),
+    Operation("POST /v1/unload_lora_adapter", "Unload an adapter", (adapters.Unload,), (str,)),
+    Operation("GET /health", "Whether every model can answer", reply=(shapes.Health,)),
+)

@@ -1,0 +1,87 @@
+"""Our own OpenAPI document: current, complete, and true of real requests and replies."""
+
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from gateway.api.app import create_app
+from gateway.api.openapi.document import as_text, document
+
+HELLO = [{"role": "user", "content": "Hello"}]
+FUNCTION = {"name": "ping", "parameters": {"type": "object", "additionalProperties": False}}
+CHAT = {"model": "hermes", "messages": HELLO, "max_tokens": 60}
+HANDLER = {"inputs": "a", "parameters": {"max_new_tokens": 3, "details": True, "top_n_tokens": 1}}
+EXCHANGES = [
+    ("/v1/chat/completions", CHAT | {"logprobs": True, "top_logprobs": 1, "response_format": {"type": "json_object"}}),
+    ("/v1/chat/completions", CHAT | {"tools": [{"function": FUNCTION}], "tool_choice": "required"}),
+    ("/v1/chat/completions", CHAT | {"functions": [FUNCTION], "function_call": {"name": "ping"}}),
+    ("/v1/completions", {"prompt": "a", "echo": True, "logprobs": 1, "guided_choice": ["yes"]}),
+    ("/v1/responses", {"input": "Hello", "max_output_tokens": 16}),
+    (
+        "/v1/responses",
+        {
+            "model": "hermes",
+            "input": HELLO,
+            "max_output_tokens": 60,
+            "tools": [{"type": "function", **FUNCTION}],
+            "tool_choice": "required",
+        },
+    ),
+    (
+        "/v1/messages",
+        CHAT | {"tools": [{"name": "ping", "input_schema": FUNCTION["parameters"]}], "tool_choice": {"type": "any"}},
+    ),
+    ("/v1/messages/count_tokens", {"messages": HELLO}),
+    ("/tokenize", {"prompt": "a", "return_token_strs": True}),
+    *((f"/models/{recipe}", HANDLER) for recipe in ("phi", "alpaca", "chat", "math", "plain")),
+    ("/", {"inputs": "a b", "max_new_tokens": 1, "details": True, "decoder_input_details": True}),
+]
+
+
+def closed(schema):
+    """So that a field which the document lacks is an error."""
+    return schema | {"additionalProperties": False} if "properties" in schema else schema
+
+
+def check(body, schema, strictly=True):
+    components = {name: closed(own) if strictly else own for name, own in document()["components"]["schemas"].items()}
+    jsonschema.Draft202012Validator(schema | {"components": {"schemas": components}}).validate(body)
+
+
+def test_the_repositorys_copy_is_current():
+    saved = (Path(__file__).parents[2] / "openapi/openapi.json").read_text(encoding="utf-8")
+    assert saved == as_text(), "run: python -m gateway.api.openapi.document > openapi/openapi.json"
+
+
+def test_it_has_every_route():
+    routes = create_app(None, None, None).routes
+    served = {(method, route.path_format) for route in routes for method in route.methods - {"OPTIONS"}}
+    described = {(method.upper(), path) for path, methods in document()["paths"].items() for method in methods}
+    assert served ^ described == {("GET", "/docs"), ("GET", "/openapi.json"), ("POST", "/models/{name}")}
+
+
+@pytest.mark.parametrize(("path", "body"), EXCHANGES)
+def test_real_exchanges_fit_it(server, path, body):
+    operation = document()["paths"][re.sub("^/models/.*", "/models/{name}", path)]["post"]
+    content = operation["responses"]["200"]["content"]
+    check(body, operation["requestBody"]["content"]["application/json"]["schema"], strictly=False)
+    check(server.http.post(path, json=body).raise_for_status().json(), content["application/json"]["schema"])
+    error = server.http.post(path, content=b"[").json()
+    check(error, operation["responses"]["default"]["content"]["application/json"]["schema"])
+    if "text/event-stream" in content and not body.get("decoder_input_details"):
+        stream = server.http.post(path, json=body | {"stream": True}).raise_for_status().text
+        events = re.findall(r"^data: (\{.*)$", stream, re.MULTILINE)
+        assert events
+        for event in events:
+            check(json.loads(event), content["text/event-stream"]["schema"])
+
+
+def test_it_is_served_with_a_page_that_loads_nothing_else(server):
+    assert server.http.get("/openapi.json").json() == json.loads(as_text())
+    page = server.http.get("/docs").text
+    assert all(fact in page for fact in ("POST /v1/chat/completions", "parallel_tool_calls", "max_output_tokens"))
+    assert not re.search(r"https?:|<script|src=", page)
+    assert set(re.findall(r'href="#([^"]+)"', page)) <= set(re.findall(r'id="([^"]+)"', page))
