@@ -81,7 +81,7 @@ def main() -> int:
         one.mkdir()
         (one / NAMES[0]).symlink_to(many / NAMES[0])
         seconds_to_start(one)  # downloads, and fills the file cache
-        starts = [[seconds_to_start(directory) for directory in (one, many)] for _ in range(3)]
+        starts = [[seconds_to_start(directory) for directory in (one, many)] for _ in range(7)]
         few_start, many_start = map(statistics.median, zip(*starts, strict=True))
         note(f"started in {starts}")
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import grimp
 import pytest
 
 from tests.support.server import environment, serving
@@ -61,3 +62,14 @@ def test_gpu_check_on_tiny_models():
     assert result.returncode == 0, result.stdout + result.stderr[-3000:]
     assert result.stdout.count("| ok |") == 4 * 5
     assert result.stdout.count("generate(): ") == 4 * 5
+
+
+def test_the_gpu_check_imports_only_what_a_bare_machine_has_or_is_brought():
+    root = Path(__file__).parents[1]
+    brought = re.search(r'packages="(.*)"', (root / "scripts/gpu-check").read_text())[1].split()
+    # torch, transformers, peft and triton, and what they install.
+    bare = {"torch", "transformers", "peft", "triton", "numpy", "psutil", "safetensors", "tokenizers"}
+    graph = grimp.build_graph("benchmarks", "gateway", "tests", include_external_packages=True, cache_dir=None)
+    needed = {name.partition(".")[0] for name in graph.find_upstream_modules("benchmarks.gpu_check.__main__")}
+    ours = {"benchmarks", "gateway", "tests", "sentencepiece"}  # the last only within a function that it doesn't call
+    assert needed - sys.stdlib_module_names - ours - bare == set(brought)

@@ -8,10 +8,17 @@ import numpy
 import openai
 import pytest
 import tiktoken
+import torch
 from langchain_openai import OpenAIEmbeddings
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 
+from gateway.backends.embedding import Embedder
 from gateway.config.settings import DEFAULT_EMBEDDING_MODEL
+from gateway.core.channel import Embed
+from gateway.core.files import model_stamp
+from gateway.core.specs import BaseSpec, Hardware
+from tests.support.models import edit_json
 from tests.support.plugins.tiktoken_ext.small import small
 from tests.support.server import serving
 
@@ -120,3 +127,19 @@ def test_each_kind_of_model_keeps_to_its_routes(server):
 @pytest.mark.extended
 def test_the_reply_follows_the_spec(server, validate):
     validate(server.reply("embeddings", input=TEXTS), "CreateEmbeddingResponse")
+
+
+def test_static_embeddings_are_counted_and_cut(oracle, tmp_path):
+    torch.manual_seed(0)
+    model = SentenceTransformer(modules=[StaticEmbedding(oracle.tokenizer, embedding_dim=8)], device="cpu")
+    model.save(str(tmp_path), create_model_card=False)
+    done = Embedder(BaseSpec(path=str(tmp_path), device="cpu"), Hardware()).embed(Embed([LONG], 3, True, 8))
+    assert done.tokens == [360]
+    assert same(numpy.frombuffer(done.vectors, "<f4"), model.encode("a long story"))
+
+
+def test_a_change_to_a_module_makes_another_model(oracle, tmp_path):
+    oracle.save(str(tmp_path), create_model_card=False)
+    before = model_stamp(tmp_path)
+    edit_json(tmp_path / "1_Pooling" / "config.json", pooling_mode="cls")
+    assert model_stamp(tmp_path) != before

@@ -79,6 +79,8 @@ def put(server, source, folder):
 
 
 def test_a_folder_comes_and_goes(server, directory, versions, version_of):
+    (directory / "loop").symlink_to("loop")  # which must not stop the watching
+    (directory / "looped.toml").write_text('adapter = "./loop/inner"')
     folder = put(server, versions[1], directory / "new")
     assert version_of("new") == 1
     assert "new: lora on llama" in server.log

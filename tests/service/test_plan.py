@@ -85,6 +85,13 @@ def test_a_key_for_the_other_kind_of_model(zoo, tmp_path, line, embeds):
         plans(tmp_path / "a.toml")
 
 
+def test_an_adapter_on_an_embedding_model(adapters, zoo):
+    (base := zoo.copy(zoo.model("llama"))).joinpath("modules.json").write_text("[]")
+    (adapters / "one.toml").write_text(f'adapter = "one"\nmodel = {json.dumps(str(base))}')
+    with pytest.raises(LoadError, match=r"is an embedding model\. Merge"):
+        plans()
+
+
 def test_a_trainers_output(adapters, caplog):
     for step in (500, 1000):
         checkpoint = shutil.copytree(adapters / "one", adapters / "run" / f"checkpoint-{step}")

@@ -75,10 +75,10 @@ def test_what_expires_is_out_of_reach_at_once_and_then_off_the_disk(tmp_path, mo
                 await lookup
         await store.sweep()
         assert await store.get("250") == ("{}", ["a"])
+        assert b"secret" not in on_disk(tmp_path)  # while the database is still open
 
     assert b"secret" in on_disk(tmp_path)
     with_store(tmp_path, scenario)
-    assert b"secret" not in on_disk(tmp_path)
 
 
 def test_an_input_cannot_take_the_place_of_an_output(tmp_path):

@@ -35,7 +35,10 @@ class Embedder:
         except Exception as error:
             raise LoadError(f"sentence-transformers can't load {spec.path}: {one_line(error)}") from None
         unmap(self._model)
-        self._prompt = self._model.prompts.get(self._model.default_prompt_name) or ""
+        # Such a model would take a text that looks like a URL or a path for one, and open it.
+        if others := [str(kind) for kind in self._model.modalities if kind not in ("text", "message")]:
+            raise LoadError(f"{spec.path} also reads {others[0]} input, and this server takes text-only models.")
+        self._prompt = self._model.prompts.get(self._model.default_prompt_name)
         self.info = EmbedderInfo(
             modules=[type(module).__name__ for module in self._model],
             device=str(device),
@@ -45,11 +48,11 @@ class Embedder:
         )
 
     def embed(self, order: Embed) -> Embedded:
-        counts = [self._count(text) for text in order.texts]
+        self._cut_at(_UNLIMITED)
+        counts = [self._model.preprocess([text], self._prompt)["input_ids"].numel() for text in order.texts]
         if max(counts) > order.max_tokens and not order.truncate:
             return Embedded(counts, b"")
-        if self.info.context_length < _UNLIMITED:
-            self._model.max_seq_length = order.max_tokens
+        self._cut_at(order.max_tokens)
         batch = max(1, _TOKENS_AT_ONCE // max(1, min(max(counts), order.max_tokens)))
         whole = self._model.encode(order.texts, batch_size=batch, convert_to_tensor=True, show_progress_bar=False)
         whole = whole.float().cpu()
@@ -61,8 +64,8 @@ class Embedder:
             cut = torch.nn.functional.normalize(cut) * whole.norm(dim=1, keepdim=True)
         return Embedded(counts, cut.numpy().astype("<f4").tobytes())
 
-    def _count(self, text: str) -> int:
-        tokenizer = self._model.tokenizer
-        if not callable(tokenizer):  # that of static embeddings
-            return len(tokenizer.encode(self._prompt + text, add_special_tokens=False))
-        return len(tokenizer(self._prompt + text, truncation=False, verbose=False)["input_ids"])
+    def _cut_at(self, tokens: int) -> None:
+        if callable(self._model.tokenizer):
+            self._model.max_seq_length = tokens
+        else:  # static embeddings have a bare one
+            self._model.tokenizer.enable_truncation(tokens)

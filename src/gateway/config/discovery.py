@@ -75,22 +75,27 @@ def scan(directory: Path, read: Callable[[Source], Manifest | None]) -> list[Sou
     entries.sort(key=lambda entry: entry.name)
     found = [Source(Path(entry.name).stem, entry.path) for entry in entries if entry.name.lower().endswith(".toml")]
     references = [ref for source in found if (own := read(source)) for ref in (own.model, own.adapter) if ref]
-    paths = [path for ref in references for path in (Path(ref), Path(ref).resolve())]
+    paths = [path for ref in references for path in (Path(ref), Path(os.path.realpath(ref)))]
     used = {folder for path in paths for folder in (path, *path.parents)}
     # A link is a name of its own, unless a manifest's path goes through it.
     homes = {Path(os.path.normpath(directory)), directory.resolve()}
     folders = (
-        entry for entry in entries if entry.is_dir() and not (used and any(home / entry.name in used for home in homes))
+        entry
+        for entry in entries
+        if os.path.isdir(entry) and not (used and any(home / entry.name in used for home in homes))
     )
     return found + [Source(entry.name, entry.path) for entry in folders if not entry.name.lower().endswith(".toml")]
 
 
 def holds_model(folder: Path) -> bool:
-    return first_file(folder, (ADAPTER_CONFIG, CONFIG, MODULES)) is not None
+    """False for one that can't be read, such as lost+found."""
+    return any(os.path.isfile(folder / name) for name in (ADAPTER_CONFIG, CONFIG, MODULES))
 
 
 def why_no_model(folder: Path) -> str:
-    inner = [path.parent for name in (CONFIG, ADAPTER_CONFIG) for path in folder.glob(f"*/{name}")]
+    if not os.access(folder, os.R_OK | os.X_OK):
+        return f"{folder}: this user may not read it. Check its owner and its permissions."
+    inner = list(filter(holds_model, folder.glob("*")))
     # Of a trainer's checkpoints, the last: checkpoint-1000 comes after checkpoint-500.
     last = max(inner, key=lambda path: ([*map(int, re.findall(r"\d+", path.name))], path.name), default=None)
     fix = f"Did you mean {last}?" if last else "Name the folder that save_pretrained() wrote."
@@ -103,7 +108,7 @@ def default_name(reference: str) -> str:
 
 def _from_argument(argument: str) -> Source:
     name, separator, reference = argument.partition("=")
-    if not separator or os.path.exists(argument):  # noqa: PTH110 (folders such as lr=1e-4 are common)
+    if not separator or os.path.exists(argument):  # folders such as lr=1e-4 are common
         name, reference = "", argument
     if not reference:
         raise LoadError(f"{argument!r} names no model. Write MODEL or NAME=MODEL.")

@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -80,7 +81,21 @@ def is_model_file(name: str) -> bool:
     )
 
 
+def is_module(name: str) -> bool:
+    """sentence-transformers numbers the folders of its modules: 1_Pooling, query_0_Transformer."""
+    return bool(re.fullmatch(r"(\w+_)?\d+_[A-Za-z]\w*", name))
+
+
 def model_stamp(folder: Path) -> str:
+    """Of all that an engine reads. One for embeddings also reads the tokenizer, and the folders of its modules."""
+    if (folder / MODULES).is_file():
+        files = [
+            *folder.glob("*"),
+            *(path for own in folder.glob("*") if is_module(own.name) for path in own.glob("*")),
+        ]
+        return stamp_of(
+            sorted(path for path in files if path.suffix in (".json", ".safetensors", ".bin", ".txt", ".model"))
+        )
     return stamp_of(sorted(path for path in folder.iterdir() if is_model_file(path.name)))
 
 

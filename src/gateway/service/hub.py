@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -10,7 +9,16 @@ from huggingface_hub import errors
 
 from gateway.config.discovery import holds_model, why_no_model
 from gateway.core.errors import LoadError, one_line
-from gateway.core.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, MODEL_WEIGHTS, MODULES, first_file, read_json
+from gateway.core.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    MODEL_WEIGHTS,
+    MODULES,
+    first_file,
+    is_module,
+    read_json,
+)
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +50,17 @@ def _download(reference: str) -> Path:
     except errors.HFValidationError:
         raise LoadError(f"{reference!r} is neither a folder here nor a model id such as owner/name.") from None
     except Exception as error:
-        for name in (CONFIG, ADAPTER_CONFIG):
+        for name in (CONFIG, ADAPTER_CONFIG, MODULES):
             cached = hub.try_to_load_from_cache(repo, prefix + name, revision=revision)
-            if isinstance(cached, str) and first_file(Path(cached).parent, MODEL_WEIGHTS + ADAPTER_WEIGHTS):
+            if isinstance(cached, str) and _has_weights(Path(cached).parent):
                 log.info("using the cached copy of %s, for the Hub didn't give it", reference)
                 return Path(cached).parent
         raise LoadError(_explain(repo, revision, error)) from None
+
+
+def _has_weights(folder: Path) -> bool:
+    modules = (own for own in folder.iterdir() if is_module(own.name))
+    return any(first_file(own, MODEL_WEIGHTS + ADAPTER_WEIGHTS) for own in (folder, *modules))
 
 
 def _download_files(repo: str, prefix: str, revision: str) -> Path:
@@ -80,8 +93,7 @@ def _download_files(repo: str, prefix: str, revision: str) -> Path:
                 get(str(own / shard))
 
     get_folder(Path(), ADAPTER_WEIGHTS if config == ADAPTER_CONFIG else MODEL_WEIGHTS)
-    # sentence-transformers numbers the folders of its modules: 1_Pooling, 2_Dense.
-    for module in {Path(name).parent for name in inside if MODULES in inside and re.match(r"\d+_.*/", name)}:
+    for module in {Path(name).parent for name in inside if MODULES in inside and is_module(Path(name).parent.name)}:
         get_folder(module, MODEL_WEIGHTS)
     return folder
 

@@ -70,8 +70,11 @@ class LiveModels:
                 await asyncio.sleep(pause)
                 try:
                     survey, seconds = await self._look()
-                except OSError as error:  # a mount may be away for a moment
-                    log.debug("can't read %s: %s", self._directory, error)
+                except Exception as error:  # a mount may be away for a while
+                    why = f"{self._directory}, which can't be read: {one_line(error)}"
+                    if why not in self._passed_over:
+                        log.warning("skipping %s", why)
+                        self._passed_over.add(why)
                     continue
                 for why in sorted(survey.passed_over - self._passed_over):
                     log.warning("skipping %s", why)
@@ -118,6 +121,7 @@ class LiveModels:
             self._registry.drop(name)
             if self._added.pop(name, None):
                 del self._entries[name]
+            self._retry_blocked(NameClash)
             log.info("%s: unloaded", name)
 
     def _inside(self, path: str) -> Path:
@@ -209,4 +213,4 @@ def _read_adapter(source: Source) -> Named:
 
 
 def _is_same(first: Source, second: Source) -> bool:
-    return Path(first.reference).resolve() == Path(second.reference).resolve()
+    return os.path.realpath(first.reference) == os.path.realpath(second.reference)

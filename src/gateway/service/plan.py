@@ -83,6 +83,10 @@ class Planner:
         folder = self._fetch(reference)
         if is_adapter(folder):
             raise LoadError(f'the base {reference} is itself an adapter. Name a whole model as model = "…".')
+        if (folder / MODULES).is_file():
+            raise LoadError(
+                f"the base {reference} is an embedding model. Merge the adapter into it, and serve the result."
+            )
         return _Base(folder, model_stamp(folder), read_json(folder / CONFIG).get("model_type") in DECODER_TYPES)
 
     def _plan(self, entry: Named, base_of: Callable[[str], _Base]) -> Plan:

@@ -13,7 +13,7 @@ from gateway.config.discovery import Source, holds_model, scan, why_no_model
 from gateway.config.manifest import Manifest
 from gateway.core.adapter_config import experts_of
 from gateway.core.errors import LoadError
-from gateway.core.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_model_file, read_json, stamp_of
+from gateway.core.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODULES, is_model_file, model_stamp, read_json, stamp_of
 from gateway.service.plan import base_reference
 from gateway.service.text_setup import TEXT_FILES
 
@@ -53,7 +53,7 @@ class Surveyor:
             # A folder that has lost its config for a moment is being replaced, not removed.
             if source in current or source.is_manifest or holds_model(Path(source.reference)):
                 listed.append(source)
-            elif "Did you mean" in (why := why_no_model(Path(source.reference))):
+            elif "Name the folder" not in (why := why_no_model(Path(source.reference))):  # else it may be filling
                 passed_over.add(why)
         listed.sort(key=lambda source: (source in current, source.is_manifest))
         sources = {source.name: source for source in listed} | fixed
@@ -113,6 +113,7 @@ def _stamp(reference: str) -> str:
     except (OSError, ValueError):
         return stamp_of([reference])
     stamp = stamp_of(f"{reference}/{name}" for name in names if name in _READ or is_model_file(name))
+    stamp += model_stamp(Path(reference)) if MODULES in names else ""
     # Between two files of one copy, what has arrived lies still, and would load: as a mixture of two versions.
     unfinished = _ages(reference, filter(_UNFINISHED.fullmatch, names))
     shards = _ages(reference, filter(_SHARD.fullmatch, names))

@@ -47,6 +47,10 @@ class Database:
     async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
         return await asyncio.wrap_future(self._thread.submit(self._run, "BEGIN IMMEDIATE", work))
 
+    async def erase(self) -> None:
+        """What was deleted lies in the write-ahead log, or in the file, until this moves the one into the other."""
+        await asyncio.wrap_future(self._thread.submit(self._checkpoint))
+
     async def aclose(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._disconnect))
         self._thread.shutdown()
@@ -81,6 +85,11 @@ class Database:
             connection.close()
             raise
         return connection
+
+    def _checkpoint(self) -> None:
+        if self._connection:
+            with contextlib.suppress(sqlite3.Error):
+                self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def _disconnect(self) -> None:
         if self._connection:

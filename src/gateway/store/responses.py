@@ -110,6 +110,7 @@ class ResponseStore:
         values = self._cutoff, _SWEEP_BATCH
         while await self._database.write(lambda connection: connection.execute(query, values).rowcount):
             pass
+        await self._database.erase()
 
     async def keep_sweeping(self) -> None:
         while True:
