@@ -11,12 +11,15 @@ torch.compiler.set_stance("force_eager")  # or bitsandbytes spends half a minute
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+SLOW_FILES = ("tests/test_deployment", "tests/cuda", "tests/cli", "tests/service", "tests/api/test_served_parity")
+
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests on OpenAI's spec, Triton and compose.yaml")
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOW_FILES))  # first, so that the processes end together
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("extended")])
         items[:] = [item for item in items if not item.get_closest_marker("extended")]

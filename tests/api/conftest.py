@@ -25,7 +25,7 @@ def math_adapter(zoo, base, adapter):
     return recipes.save_llama3_tokenizer(base, zoo.copy(adapter))
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def server(zoo, base, adapter, math_adapter, tmp_path_factory):
     """`tiny` is the base, `endless` the same with a long context, and `tuned` and `team/set` its adapter.
 
