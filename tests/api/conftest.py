@@ -3,15 +3,12 @@ import json
 import pytest
 
 from tests.support import families, recipes
-from tests.support.models import edit_json
 from tests.support.server import serving
 
 
 @pytest.fixture(scope="session")
 def base(zoo):
-    folder = zoo.copy(zoo.model("llama"))
-    edit_json(folder / "config.json", max_position_embeddings=100_000)
-    return folder
+    return zoo.llama_with_context(100_000)
 
 
 @pytest.fixture(scope="session")

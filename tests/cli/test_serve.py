@@ -28,9 +28,7 @@ ENDLESS = {"prompt": "a", "max_tokens": 10**6, "stream": True, "extra_body": {"i
 
 @pytest.fixture(scope="module")
 def endless(zoo):
-    folder = zoo.copy(zoo.model("llama"))
-    edit_json(folder / "config.json", max_position_embeddings=100_000)
-    return folder
+    return zoo.llama_with_context(100_000)
 
 
 def gone(process):

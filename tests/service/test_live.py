@@ -21,9 +21,7 @@ WEIGHTS = "adapter_model.safetensors"
 
 @pytest.fixture(scope="module")
 def base(zoo):
-    folder = zoo.copy(zoo.model("llama"))
-    edit_json(folder / "config.json", max_position_embeddings=4096)
-    return folder
+    return zoo.llama_with_context(4096)
 
 
 @pytest.fixture(scope="module")

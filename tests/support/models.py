@@ -121,5 +121,10 @@ class Zoo:
     def adapter(self, base, **settings):
         return save_adapter(base, self._root / f"adapter-{next(self._count)}", **settings)
 
+    def llama_with_context(self, tokens):
+        folder = self.copy(self.model("llama"))
+        edit_json(folder / "config.json", max_position_embeddings=tokens)
+        return folder
+
     def copy(self, folder):
         return shutil.copytree(folder, self._root / str(next(self._count)) / folder.name)

@@ -9,12 +9,13 @@ from gateway.api.model_urls import AnyRequest, find_model, model_url
 from gateway.service.registry import Registry
 from gateway.wire.chat import ChatExchange
 from gateway.wire.completions import CompletionExchange
+from gateway.wire.decoding import read_object
 from gateway.wire.openai import Exchange, ModelCard, ModelList
 
 
 @post("/chat/completions", status_code=200)
 async def chat_completions(request: AnyRequest, registry: Registry) -> ASGIResponse:
-    return await _answer(request, registry, ChatExchange(await request.body()))
+    return await _answer(request, registry, ChatExchange(read_object(await request.body())))
 
 
 @post("/completions", status_code=200)

@@ -46,7 +46,7 @@ class _Entry:
 
 
 class LiveModels:
-    def __init__(self, registry: Registry, on_load: Callable[[AnyModel], None] = lambda model: None) -> None:
+    def __init__(self, registry: Registry, on_load: Callable[[AnyModel], None]) -> None:
         self._registry, self._on_load = registry, on_load
         self._directory = adapters_directory(registry.settings)
         self._surveyor = Surveyor(self._directory)
@@ -137,12 +137,12 @@ class LiveModels:
 
     async def _look(self) -> tuple[Survey, float]:
         """What is there now, and the processor time that it took to find out."""
-        fixed, added = dict(self._fixed), dict(self._added)
+        added = dict(self._added)
         current = {entry.seen.source for entry in self._entries.values()}
 
         def look() -> tuple[Survey, float]:
             start = time.thread_time()
-            return self._surveyor.survey(fixed, added, current), time.thread_time() - start
+            return self._surveyor.survey(self._fixed, added, current), time.thread_time() - start
 
         found, seconds = await in_background(look)
         if added != self._added:  # the API was called meanwhile

@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from gateway.config.discovery import Source, holds_model, scan, why_no_model
 from gateway.config.manifest import Manifest
@@ -24,7 +25,11 @@ _UNFINISHED = re.compile(
 )
 _SHARD = re.compile(r"\w+-\d+-of-\d+\.(safetensors|bin)")
 _STALLED = 30  # seconds, after which a copy counts as given up
-_BUSY = "…"  # marks a stamp
+
+
+class _Stamp(NamedTuple):
+    files: str
+    being_copied: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,32 +65,30 @@ class Surveyor:
         losers = (source for source in listed if sources[source.name] != source)
         passed_over |= {f"{source.reference}: two models are called {source.name!r}. Rename one." for source in losers}
         sources |= {name: source for name, source in added.items() if os.path.exists(source.reference)}  # noqa: PTH110
-        stamps: dict[str, str] = {}
+        stamps: dict[str, _Stamp] = {}
         return Survey({name: self.sight(source, stamps) for name, source in sources.items()}, passed_over)
 
-    def sight(self, source: Source, known: dict[str, str] | None = None) -> Sighting:
+    def sight(self, source: Source, known: dict[str, _Stamp] | None = None) -> Sighting:
         stamps = {} if known is None else known
 
-        def stamp(reference: str) -> str:
+        def stamp(reference: str) -> _Stamp:
             if reference not in stamps:
                 stamps[reference] = _stamp(reference)
             return stamps[reference]
 
         manifest = (source.is_manifest and self._manifest(source)) or Manifest(model=source.reference)
         folder = manifest.adapter or manifest.model or ""
-        base, experts = self._named_by(folder, stamp(folder))
+        base, experts = self._named_by(folder, stamp(folder).files)
         base = manifest.model if manifest.adapter and manifest.model else base
         own = [
             stamp(reference) for reference in (source.reference, folder, base, manifest.template, *experts) if reference
         ]
-        return Sighting(
-            source, tuple(each.removesuffix(_BUSY) for each in own), any(each.endswith(_BUSY) for each in own)
-        )
+        return Sighting(source, tuple(each.files for each in own), any(each.being_copied for each in own))
 
     def _manifest(self, source: Source) -> Manifest | None:
         """While it is broken, what it said before; so the folders that it named stay its own."""
         before, manifest = self._manifests.get(source.reference, ("", None))
-        if before != (now := _stamp(source.reference)):
+        if before != (now := _stamp(source.reference).files):
             with contextlib.suppress(LoadError):
                 manifest = source.read().manifest
             self._manifests[source.reference] = now, manifest
@@ -104,21 +107,21 @@ class Surveyor:
         return base, experts
 
 
-def _stamp(reference: str) -> str:
+def _stamp(reference: str) -> _Stamp:
     """Empty for a hub id."""
     if not os.path.isabs(reference):  # noqa: PTH117 (pathlib would be most of a survey's time)
-        return ""
+        return _Stamp("")
     try:
         names = sorted(os.listdir(reference))  # noqa: PTH208
     except (OSError, ValueError):
-        return stamp_of([reference])
+        return _Stamp(stamp_of([reference]))
     stamp = stamp_of(f"{reference}/{name}" for name in names if name in _READ or is_model_file(name))
     stamp += model_stamp(Path(reference)) if MODULES in names else ""
     # Between two files of one copy, what has arrived lies still, and would load: as a mixture of two versions.
     unfinished = _ages(reference, filter(_UNFINISHED.fullmatch, names))
     shards = _ages(reference, filter(_SHARD.fullmatch, names))
     busy = min(unfinished, default=math.inf) < _STALLED or (shards and min(shards) < _STALLED < max(shards))
-    return stamp + _BUSY * bool(busy)
+    return _Stamp(stamp, bool(busy))
 
 
 def _ages(folder: str, names: Iterable[str]) -> list[float]:

@@ -27,7 +27,7 @@ from gateway.core.calls import (
 from gateway.core.errors import RequestError, Unsupported
 from gateway.wire import openai
 from gateway.wire.decoding import convert, read_object
-from gateway.wire.exchange import event
+from gateway.wire.exchange import named_event
 from gateway.wire.unsupported import FOREIGN, refuse
 
 StopReason = Literal["end_turn", "stop_sequence", "tool_use", "max_tokens", "model_context_window_exceeded"]
@@ -412,4 +412,4 @@ def _tool_use(call: CallPiece) -> ToolUseBlock:
 
 
 def _framed(*events: MessageEvent) -> bytes:
-    return b"".join(f"event: {each.__struct_config__.tag}\n".encode() + event(each) for each in events)
+    return b"".join(map(named_event, events))

@@ -4,10 +4,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from gateway.core.calls import Conversation, Delta, Message, Token, past_call, tool_result
+from gateway.core.calls import Conversation, Delta, Message, past_call, tool_result
 from gateway.core.errors import RequestError, Unsupported
 from gateway.wire import chat_tools, openai
-from gateway.wire.decoding import convert, read_object
+from gateway.wire.decoding import convert
 from gateway.wire.formats import take_format
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
@@ -114,15 +114,10 @@ def _text(part: Part, param: str) -> str:
     return text
 
 
-def _spelled(token: Token) -> tuple[str, float | None, list[int]]:
-    return openai.token_text(token), openai.clamped(token.logprob), list(token.data)
-
-
 class ChatExchange(openai.Exchange):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: bytes) -> None:
-        fields = read_object(body)
+    def __init__(self, fields: dict[str, Any]) -> None:
         form, tools = take_format(fields), convert(fields, chat_tools.ToolFields)
         openai.refuse_unsupported({name: value for name, value in fields.items() if name not in chat_tools.FIELDS})
         request = convert(fields, ChatRequest)
@@ -172,4 +167,6 @@ class ChatExchange(openai.Exchange):
         if self.call.logprobs is None:
             return None
         said = (entry for entry in delta.scored if not entry.ends_turn)
-        return Logprobs([TokenLogprob(*_spelled(e.token), [Alternative(*_spelled(t)) for t in e.top]) for e in said])
+        return Logprobs(
+            [TokenLogprob(*openai.spelled(e.token), [Alternative(*openai.spelled(t)) for t in e.top]) for e in said]
+        )

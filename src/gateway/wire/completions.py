@@ -5,9 +5,9 @@ from typing import Any
 from msgspec import Struct
 
 from gateway.core.calls import Delta, Echo, Finish, Options, Prompt, ScoredToken
-from gateway.core.errors import RequestError, Unsupported
+from gateway.core.errors import Unsupported
 from gateway.wire import openai
-from gateway.wire.decoding import convert, read_object
+from gateway.wire.decoding import convert, read_object, texts_or_ids
 from gateway.wire.formats import take_format
 
 _DEFAULTS = Options(max_tokens=16)
@@ -34,18 +34,6 @@ class Choice(Struct):
     finish_reason: Finish | None = None
 
 
-def _is_ids(value: Any) -> bool:
-    return isinstance(value, list) and all(type(item) is int for item in value)
-
-
-def _prompts(prompt: str | list[Any]) -> list[Prompt]:
-    if isinstance(prompt, str) or _is_ids(prompt):
-        return [prompt]
-    if all(isinstance(item, str) or _is_ids(item) for item in prompt):
-        return prompt
-    raise RequestError("`prompt` must be a string, strings, token ids or lists of token ids.", "prompt")
-
-
 def _top(entry: ScoredToken) -> dict[str, float | None] | None:
     """The likeliest tokens, and the chosen one."""
     if entry.token.logprob is None:
@@ -69,7 +57,7 @@ class CompletionExchange(openai.Exchange):
             logprobs = request.top_logprobs if logprobs else None
         elif request.top_logprobs:
             raise Unsupported("top_logprobs", "On this route, `logprobs` is the number of alternatives.")
-        prompts = _prompts(request.prompt)
+        prompts: list[Prompt] = [*texts_or_ids(request.prompt, "prompt")]
         scores = request.echo and logprobs is not None
         call = request.call(
             prompts, logprobs=logprobs, echo=request.echo, score_prompt=scores, defaults=_DEFAULTS, format=form

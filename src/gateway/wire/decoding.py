@@ -42,3 +42,15 @@ def convert(fields: dict[str, Any], struct: type[T]) -> T:
         raise RequestError(f"`{param}` is required, and must not be empty.", param)
     problem = problem.replace(" | null", "")
     raise RequestError(f"`{param}` is invalid: {problem[0].lower()}{problem[1:]}.", param)
+
+
+def texts_or_ids(value: str | list[Any], param: str) -> list[str | list[int]]:
+    """A field that has one text or several, each as a string or as token ids."""
+    entries = [value] if isinstance(value, str) or _is_ids(value) else value
+    if not all(isinstance(entry, str) or _is_ids(entry) for entry in entries):
+        raise RequestError(f"`{param}` must be a string, strings, token ids or lists of token ids.", param)
+    return entries
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)

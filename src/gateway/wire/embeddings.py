@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from gateway.core.embeddings import EmbeddingCall, Embeddings
 from gateway.core.errors import RequestError, Unsupported
-from gateway.wire.decoding import convert, read_object
+from gateway.wire.decoding import convert, read_object, texts_or_ids
 
 _MAX_INPUTS = 2048
 # Other servers' options that would change the vectors, with the value that doesn't.
@@ -25,9 +25,7 @@ class EmbeddingRequest(Struct, kw_only=True):
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # -1: the model's own limit
 
     def call(self) -> EmbeddingCall:
-        inputs = [self.input] if isinstance(self.input, str) or _is_ids(self.input) else self.input
-        if not all(isinstance(each, str) or _is_ids(each) for each in inputs):
-            raise RequestError("`input` must be a string, strings, token ids or lists of token ids.", "input")
+        inputs = texts_or_ids(self.input, "input")
         if len(inputs) > _MAX_INPUTS:
             raise RequestError(f"`input` may have {_MAX_INPUTS} entries at most. Split it.", "input")
         if (keep := self.truncate_prompt_tokens) is None:
@@ -71,7 +69,3 @@ def reply(request: EmbeddingRequest, model: str, result: Embeddings) -> Embeddin
 
     data = [Embedding(index=index, embedding=spelled(vector)) for index, vector in enumerate(result.vectors)]
     return EmbeddingReply(model=model, data=data, usage=EmbeddingUsage(result.tokens, result.tokens))
-
-
-def _is_ids(value: Any) -> bool:
-    return isinstance(value, list) and all(type(item) is int for item in value)

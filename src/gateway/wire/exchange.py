@@ -27,3 +27,8 @@ class Exchange(Protocol):
 
 def event(body: object) -> bytes:
     return b"data: " + msgspec.json.encode(body) + b"\n\n"
+
+
+def named_event(body: msgspec.Struct) -> bytes:
+    """Its name is its tag."""
+    return f"event: {body.__struct_config__.tag}\n".encode() + event(body)

@@ -149,6 +149,13 @@ def clamped(logprob: float | None) -> float | None:
     return None if logprob is None else max(logprob, -9999.0)
 
 
+def spelled(token: Token) -> tuple[str, float, list[int]]:
+    """A generated token's text, logprob and bytes."""
+    logprob = clamped(token.logprob)
+    assert logprob is not None  # only a prompt's first token has none
+    return token_text(token), logprob, list(token.data)
+
+
 class Exchange(ABC):
     """One request, and the shape of its reply."""
 

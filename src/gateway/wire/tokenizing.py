@@ -2,7 +2,6 @@
 
 from typing import Annotated
 
-import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from gateway.core.calls import Call
@@ -58,4 +57,4 @@ def read_tokenize(body: bytes) -> tuple[TokenizeRequest, Call | None]:
     if not request.messages:
         return request, None
     fields.pop("add_special_tokens", None)
-    return request, ChatExchange(msgspec.json.encode(fields)).call
+    return request, ChatExchange(fields).call

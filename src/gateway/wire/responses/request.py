@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
-from gateway.core.calls import Call, Conversation, Count, Format, JsonSchema, Tool, ToolChoice
+from gateway.core.calls import Call, Conversation, Count, Format, JsonSchema, ToolChoice
 from gateway.core.errors import RequestError
 from gateway.wire import openai
+from gateway.wire.chat_tools import Function
 from gateway.wire.responses.history import messages_of
 from gateway.wire.responses.items import Item, ItemReference, MessageItem
 
@@ -15,11 +16,8 @@ Metadata = Annotated[
 ]
 
 
-class FunctionTool(Struct, tag="function"):
-    name: Annotated[str, Meta(min_length=1, max_length=256)]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
+class FunctionTool(Function, tag="function"):
+    pass
 
 
 class NamedFunction(Struct, tag="function"):
@@ -86,10 +84,7 @@ class ResponseRequest(openai.Request, kw_only=True):
         return self.call(
             [Conversation(messages_of(self.instructions, items), variables=self.chat_template_kwargs)],
             logprobs=self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None,
-            tools=[
-                Tool(tool.name, tool.description or "", tool.parameters, bool(tool.strict), f"tools[{at}].parameters")
-                for at, tool in enumerate(self.tools)
-            ],
+            tools=[tool.tool(f"tools[{at}]") for at, tool in enumerate(self.tools)],
             tool_choice=self._choice(),
             format=form or other_format,
             reasoning=True,

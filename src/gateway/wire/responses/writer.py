@@ -3,10 +3,10 @@
 import time
 from itertools import dropwhile
 
-from gateway.core.calls import Delta, ScoredToken, Token, Usage
+from gateway.core.calls import Delta, ScoredToken, Usage
 from gateway.core.errors import RequestError
-from gateway.wire.exchange import event
-from gateway.wire.openai import clamped, token_text
+from gateway.wire.exchange import named_event
+from gateway.wire.openai import spelled
 from gateway.wire.responses import events
 from gateway.wire.responses.items import (
     FunctionCall,
@@ -130,14 +130,8 @@ class ResponseWriter:
         """Encodes at once, for what an event shows goes on changing."""
         if self._streams:
             body.sequence_number, self._events = self._events, self._events + 1
-            self._unsent.append(f"event: {body.__struct_config__.tag}\n".encode() + event(body))
+            self._unsent.append(named_event(body))
 
 
 def _logprob(entry: ScoredToken) -> Logprob:
-    return Logprob(*_spelled(entry.token), [TopLogprob(*_spelled(token)) for token in entry.top])
-
-
-def _spelled(token: Token) -> tuple[str, float, list[int]]:
-    logprob = clamped(token.logprob)
-    assert logprob is not None  # only a prompt's first token has none
-    return token_text(token), logprob, list(token.data)
+    return Logprob(*spelled(entry.token), [TopLogprob(*spelled(token)) for token in entry.top])
