@@ -80,7 +80,7 @@ def test_the_sdk_parses_each_choice_whole_and_streamed(server):
     ids=str,
 )
 def test_each_spelling_on_each_route(server, asked, pattern):
-    [completed] = server.reply("completions", model="tiny", prompt="Hello", **asked)["choices"]
+    [completed] = server.reply("completions", model="tiny", prompt="Hello", seed=1, **asked)["choices"]
     for text, finish in [*choices(server, n=3, **asked), (completed["text"], completed["finish_reason"])]:
         assert re.fullmatch(pattern, text)
         assert finish == "stop"
