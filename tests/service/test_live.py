@@ -275,6 +275,20 @@ def test_aliases_pass_between_manifests_without_a_gap(server, directory, version
     wait_until(lambda: {"prod", "next", "linked"} <= cards(server).keys())
     write("blue", 0, "next"), write("green", 1, "prod")
     wait_until(lambda: (version_of("prod"), version_of("next")) == (1, 0))
+
+    # One of the two comes much later: its files are still being copied.
+    late = shutil.copytree(versions[2], directory.parent / "late")
+    (unfinished := late / f"{WEIGHTS}.part").touch()
+    (directory / "green.toml").write_text(f'adapter = "{late}"\naliases = ["next"]')
+    write("blue", 0, "prod")
+    wait_until(lambda: version_of("prod") == 0)
+    time.sleep(1)
+    assert version_of("next") == 0
+    unfinished.unlink()
+    wait_until(lambda: version_of("next") == 2)
+    write("green", 1, "prod"), write("blue", 0, "spare")
+    wait_until(lambda: version_of("prod") == 1 and "next" not in cards(server))
+
     (directory / "green.toml").rename(directory / "teal.toml")
     wait_until(lambda: version_of("prod") == 1 and "green" not in cards(server))
     write("linked", 2, "unused")

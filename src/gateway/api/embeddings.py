@@ -14,7 +14,7 @@ from gateway.wire import embeddings as wire
 @post("/embeddings", status_code=200)
 async def embeddings(request: AnyRequest, registry: Registry) -> ASGIResponse:
     given = wire.read_request(await request.body())
-    model = registry.find_embedder(name := model_name(request, registry, given.model))
+    model = registry.catalog.find_embedder(name := model_name(request, registry, given.model))
     result = await unless_disconnected(request.receive, embed(model, given.call()))
     if result is None:
         return ASGIResponse(status_code=499)

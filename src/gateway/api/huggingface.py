@@ -7,7 +7,8 @@ from gateway.api.answering import answer
 from gateway.api.errors import errors_as
 from gateway.api.model_urls import AnyRequest, find_model
 from gateway.core.errors import RequestError
-from gateway.service.registry import Registry, WrongKind
+from gateway.service.catalog import WrongKind
+from gateway.service.registry import Registry
 from gateway.wire.decoding import read_object
 from gateway.wire.huggingface import HandlerExchange, error_body
 
@@ -19,14 +20,14 @@ async def generate(request: AnyRequest, registry: Registry) -> ASGIResponse:
     named = fields.get("model")
     try:
         _, model = find_model(
-            request, registry, named if isinstance(named, str) and named in registry.by_name else None
+            request, registry, named if isinstance(named, str) and named in registry.catalog.by_name else None
         )
     except RequestError as error:
         if error.status != 400 or isinstance(error, WrongKind):
             raise
         raise RequestError(
             "No model answers at the root. Post to /models/NAME, or set default = true in one manifest. "
-            f"Available models: {', '.join(registry.by_name)}."
+            f"Available models: {', '.join(registry.catalog.by_name)}."
         ) from None
     return await answer(request, registry, model, HandlerExchange(fields, model.plan.manifest))
 

@@ -47,18 +47,18 @@ def model_name(request: AnyRequest, registry: Registry, name: str | None) -> str
     """The URL's, else the body's `name`. None asks for the default."""
     if url := model_url(request):
         return url.name
-    return None if name in _PLACEHOLDERS and name not in registry.by_name else name
+    return None if name in _PLACEHOLDERS and name not in registry.catalog.by_name else name
 
 
 def find_model(request: AnyRequest, registry: Registry, name: str | None) -> tuple[str, ServedModel]:
     """The name that the request's model goes by, and the model."""
-    model = registry.find(name := model_name(request, registry, name))
+    model = registry.catalog.find(name := model_name(request, registry, name))
     return name or model.plan.name, model
 
 
 def _names(registry: Registry) -> Container[str]:
     try:
-        return registry.by_name
+        return registry.catalog.by_name
     except StillLoading:  # the route will say so, after its guard
         return ()
 

@@ -26,7 +26,7 @@ async def completions(request: AnyRequest, registry: Registry) -> ASGIResponse:
 @get("/models")
 async def list_models(request: AnyRequest, registry: Registry) -> ModelList:
     url = model_url(request)
-    return ModelList(data=[_card(registry, name) for name in ([url.name] if url else registry.by_name)])
+    return ModelList(data=[_card(registry, name) for name in ([url.name] if url else registry.catalog.by_name)])
 
 
 @get("/models/{name:path}")
@@ -36,7 +36,7 @@ async def retrieve_model(request: AnyRequest, registry: Registry, name: str) -> 
 
 
 def _card(registry: Registry, name: str) -> ModelCard:
-    model = registry.find_any(name)
+    model = registry.catalog.find_any(name)
     parent = model.plan.base_name if model.plan.adapter else None
     error = registry.errors.get(model.plan.name, UNSET)
     return ModelCard(

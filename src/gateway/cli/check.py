@@ -12,11 +12,11 @@ async def check(settings: Settings, verify: bool) -> None:
     registry = Registry(settings, console.show_progress)
     try:
         await registry.start()
-        if not registry.models:
+        if not registry.catalog.models:
             raise LoadError(f"{settings.adapters} holds no manifest and no PEFT folder. Add one, or name a model.")
         samples = {}
-        bare_bases = [model.bare for model in registry.models if isinstance(model, ServedModel)]
-        for model in registry.models:
+        bare_bases = [model.bare for model in registry.catalog.models if isinstance(model, ServedModel)]
+        for model in registry.catalog.models:
             await registry.try_out(model)
             if verify and isinstance(model, ServedModel) and model not in bare_bases:
                 samples[model] = await verification.sample(await registry.hold(model))
@@ -24,7 +24,7 @@ async def check(settings: Settings, verify: bool) -> None:
         await registry.close()  # transformers needs the memory
 
     wrong = []
-    for index, model in enumerate(registry.models):
+    for index, model in enumerate(registry.catalog.models):
         print("\n" * bool(index) + report.details(model), flush=True)
         if isinstance(model, ServedModel) and model in samples:
             result = await verification.compare(model, samples[model])

@@ -96,7 +96,7 @@ def _describe(models: list[AnyModel]) -> None:
 
 
 def _announce(registry: Registry, listener: socket.socket, has_key: bool) -> None:
-    _describe(models := registry.models)
+    _describe(models := registry.catalog.models)
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"

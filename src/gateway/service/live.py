@@ -81,7 +81,7 @@ class LiveModels:
                 self._passed_over = survey.passed_over
                 unsettled = self._compare(survey.found, tasks)
                 self._registry.end_spare_engines()
-                serving = len({model.base for model in self._registry.models})
+                serving = len({model.base for model in self._registry.catalog.models})
                 if self._registry.engines.count == serving < engines:  # a failed load's own engine doesn't count
                     self._retry_blocked(NoMemory)
                 engines = serving if self._registry.engines.count == serving else max(engines, serving)
@@ -89,7 +89,7 @@ class LiveModels:
 
     async def load(self, name: str, path: str, replace: bool) -> None:
         source = Source(name, str(self._inside(path)))
-        served, entry = self._registry.by_name.get(name), self._entries.get(name)
+        served, entry = self._registry.catalog.by_name.get(name), self._entries.get(name)
         if served and (not served.plan.adapter or served.plan.name != name):
             raise RequestError(f"{name!r} is the name of a base model, or an alias. Choose another.", "lora_name")
         same = entry and _is_same(entry.seen.source, source)
@@ -114,7 +114,7 @@ class LiveModels:
 
     async def unload(self, name: str) -> None:
         """A folder in the directory stays unloaded until it changes."""
-        model = self._registry.find_any(name)
+        model = self._registry.catalog.find_any(name)
         if not model.plan.adapter or model.plan.name != name:
             raise RequestError(f"{name!r} is a base model or an alias, and can't be unloaded.", "lora_name")
         async with self._entries[name].lock if name in self._entries else contextlib.nullcontext():
@@ -164,19 +164,21 @@ class LiveModels:
             entry.missing_since = None
         changing = unsettled or any(entry.lock.locked() for entry in self._entries.values())
         for name in self._entries.keys() - found.keys():
-            entry, model, unsettled = self._entries[name], self._registry.by_name.get(name), True
+            entry, model, unsettled = self._entries[name], self._registry.catalog.by_name.get(name), True
             if entry.missing_since is None:
                 entry.missing_since = now
             elif changing and model and model.plan.manifest.aliases and now - entry.missing_since < _HANDOVER:
                 continue  # its manifest may have been renamed
             elif not entry.lock.locked():
                 self._remove(name)
+        if not changing and all(entry.tried == entry.seen for entry in self._entries.values()):
+            self._registry.settle()
         return unsettled
 
     def _remove(self, name: str) -> None:
         del self._entries[name]
         self._added.pop(name, None)
-        if name in self._registry.by_name:
+        if name in self._registry.catalog.by_name:
             log.info("%s: removed", name)
         self._registry.drop(name)
         self._retry_blocked(NameClash)
@@ -197,7 +199,11 @@ class LiveModels:
                 log.debug("loading %s failed", name, exc_info=True)
                 self._registry.errors[name] = reason = str(error) if isinstance(error, LoadError) else one_line(error)
                 entry.blocked = type(error) if isinstance(error, LoadError) else None
-                kept = "the version before goes on serving" if name in self._registry.by_name else "it is not served"
+                kept = (
+                    "the version before goes on serving"
+                    if name in self._registry.catalog.by_name
+                    else "it is not served"
+                )
                 log.warning("%s: %s Until its files change, %s.", name, reason, kept)
             else:
                 self._registry.errors.pop(name, None)

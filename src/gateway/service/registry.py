@@ -3,18 +3,18 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Container
-from typing import TypeVar
+from collections.abc import Collection
 
 from gateway.config.discovery import Named, discover
 from gateway.config.settings import Settings
 from gateway.core.calls import Call, Options
 from gateway.core.embeddings import EmbeddingCall
-from gateway.core.errors import AdapterChanged, LoadError, ModelNotFound, RequestError, StillLoading
+from gateway.core.errors import AdapterChanged, LoadError, RequestError, StillLoading
 from gateway.core.specs import AdapterSpec
 from gateway.service.adapter_store import AdapterStore
 from gateway.service.admission import admit
 from gateway.service.background import in_background
+from gateway.service.catalog import Catalog
 from gateway.service.embeddings import embed
 from gateway.service.engines import Engines, ShowProgress, no_progress
 from gateway.service.loading import ModelLoader
@@ -24,19 +24,6 @@ from gateway.service.plan import Plan, check_names
 _TRIED_AT_START = 8  # adapters. Of the others, only the configs and the tensors' shapes are checked.
 _WAIT_FOR_FILES = 60  # seconds
 
-M = TypeVar("M", ServedModel, EmbeddingModel)
-
-
-class WrongKind(RequestError):
-    def __init__(self, name: str, embeds: bool, fitting: list[str]) -> None:
-        problem = "is an embedding model: it answers only at /v1/embeddings" if embeds else "gives no embeddings"
-        fix = (
-            f"Use {', '.join(fitting[:10])}."
-            if fitting
-            else f"This server has no {'chat' if embeds else 'embedding'} model."
-        )
-        super().__init__(f"The model {name!r} {problem}. {fix}", "model")
-
 
 class Registry:
     def __init__(self, settings: Settings, show_progress: ShowProgress = no_progress) -> None:
@@ -45,7 +32,8 @@ class Registry:
         self.engines, self._store = Engines(settings, show_progress), AdapterStore()
         self._loader = ModelLoader(settings, self.engines)
         self._named: dict[str, AnyModel] = {}
-        self._by_name: dict[str, AnyModel] | None = None
+        self._lingering: dict[str, AnyModel] = {}  # by an alias that it has lost, and that another may be about to take
+        self._catalog: Catalog | None = None
 
     async def start(self) -> None:
         """Returns when every model can answer, or raises LoadError. Call `close` in both cases."""
@@ -59,10 +47,11 @@ class Registry:
     async def keep_ahead(self) -> None:
         await self._store.keep_ahead(spec for name in list(self._named) if (spec := self._adapter_of(name)))
 
-    async def put(self, named: Named, outgoing: Container[str] = ()) -> AnyModel:
+    async def put(self, named: Named, outgoing: Collection[str] = ()) -> AnyModel:
         """Adds or replaces a model, once it has answered. On a LoadError, all stays as it was.
 
-        It may take an alias from the `outgoing` models, which are about to be replaced or removed.
+        It may take an alias from the `outgoing` models, which are about to be replaced or removed. One that it
+        gives up meanwhile answers as before, until one of them takes it or `settle` is called.
         """
 
         def others() -> list[Plan]:
@@ -73,10 +62,21 @@ class Registry:
             await self.try_out(model)
             check_names([named, *(Named(plan.name, plan.manifest) for plan in others())])  # as they are by now
             model, self._named[named.name] = self._named.pop(named.name, model), model
+            if set(outgoing) - {named.name}:
+                self._lingering |= {
+                    alias: model for alias in model.plan.manifest.aliases if alias not in named.manifest.aliases
+                }
         finally:
             self._forget(model)
         self._publish()
         return self._named[named.name]
+
+    def settle(self) -> None:
+        if self._lingering:
+            gone, self._lingering = self._lingering, {}
+            for model in gone.values():
+                self._forget(model)
+            self._publish()
 
     def drop(self, name: str) -> None:
         self.errors.pop(name, None)
@@ -112,51 +112,21 @@ class Registry:
             try:
                 return await self._held(model)
             except LoadError as error:
-                while self.find(name) is model:
+                while self.catalog.find(name) is model:
                     if name in self.errors or time.monotonic() > deadline:
                         raise AdapterChanged(name, self.errors.get(name, str(error))) from None
                     await asyncio.sleep(0.05)
-                model = self.find(name)
+                model = self.catalog.find(name)
 
     def check_health(self) -> None:
-        for model in self.by_name.values():
+        for model in self.catalog.models:
             model.base.engine.check_running()
 
     @property
-    def by_name(self) -> dict[str, AnyModel]:
-        """Aliases and bare bases too."""
-        if self._by_name is None:
+    def catalog(self) -> Catalog:
+        if self._catalog is None:
             raise StillLoading
-        return self._by_name
-
-    @property
-    def models(self) -> list[AnyModel]:
-        return [model for name, model in self.by_name.items() if name == model.plan.name]
-
-    def find_any(self, name: str) -> AnyModel:
-        if name not in self.by_name:
-            raise ModelNotFound(name, self.by_name, self.errors.get(name))
-        return self.by_name[name]
-
-    def find(self, name: str | None) -> ServedModel:
-        """Without a name: the model with `default = true`, or the only one of its kind that the user named."""
-        return self._find(name, ServedModel)
-
-    def find_embedder(self, name: str | None) -> EmbeddingModel:
-        return self._find(name, EmbeddingModel)
-
-    def _find(self, name: str | None, kind: type[M]) -> M:
-        if name and isinstance(model := self.find_any(name), kind):
-            return model
-        fitting = [model for model in self.models if isinstance(model, kind)]
-        names = [model.plan.name for model in fitting]
-        if name:
-            raise WrongKind(name, kind is ServedModel, names)
-        named = [model for model in fitting if not model.plan.implied] or fitting
-        candidates = [model for model in named if model.plan.manifest.default] or named
-        if len(candidates) != 1:
-            raise RequestError(f"`model` is required. Available models: {', '.join(names) or 'none'}.", "model")
-        return candidates[0]
+        return self._catalog
 
     async def _held(self, model: ServedModel) -> ServedModel:
         spec = model.plan.adapter
@@ -166,7 +136,8 @@ class Registry:
         return self._named[name].plan.adapter if name in self._named else None
 
     def _forget(self, model: AnyModel) -> None:
-        if (spec := model.plan.adapter) and all(other.plan.adapter != spec for other in self._named.values()):
+        served = (*self._named.values(), *self._lingering.values())
+        if (spec := model.plan.adapter) and all(other.plan.adapter != spec for other in served):
             self._store.drop(spec)
 
     def _publish(self) -> None:
@@ -178,4 +149,6 @@ class Registry:
             bare, key=lambda each: (each.plan.base.backend != "auto", each.plan.base.quantize != quantize)
         ):
             by_name.setdefault(model.plan.name, model)
-        self._by_name = by_name
+        self._catalog = Catalog(
+            by_name | {alias: model for alias, model in self._lingering.items() if alias not in by_name}, self.errors
+        )
