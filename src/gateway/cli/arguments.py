@@ -84,6 +84,14 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
         **_one_of(get_args(KernelChoice)),
     )
     _flag(parser, "no-graphs", "on a GPU, run without CUDA graphs", False)
+    _flag(parser, "no-speculation", "never guess tokens ahead from the prompt", False)
+    bases = _number(int, 1, 2**31, "a whole number above 0")
+    _flag(parser, "max-loaded", "bases in memory at once; the others load on demand", type=bases, metavar="N")
+    seconds = {"type": _number(float, 1e-3, 1e9, "a number of seconds above 0"), "metavar": "SECONDS"}
+    _flag(parser, "idle-unload", "unload a base that has had no request for so long", **seconds)
+    _flag(
+        parser, "step-timeout", "restart a busy engine that is silent for so long", Settings().step_timeout, **seconds
+    )
     _flag(parser, "verbose", "log details and tracebacks", False)
 
 
@@ -125,10 +133,14 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
             threads=arguments.threads,
             kernels=arguments.kernels,
             graphs=not arguments.no_graphs,
+            speculation=not arguments.no_speculation,
             adapter_slots=arguments.adapter_slots,
         ),
         adapter_bytes=arguments.adapter_memory and int(arguments.adapter_memory * 1e9),
         memory_fraction=arguments.memory_fraction,
+        idle_unload=arguments.idle_unload,
+        max_loaded=arguments.max_loaded,
+        step_timeout=arguments.step_timeout,
         device=check_device(arguments.device),
         dtype=arguments.dtype,
         quantize=arguments.quantize,

@@ -18,6 +18,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     hardware: Hardware = Hardware()
     memory_fraction: float | None = None  # of what is free after loading, for all KV caches; None: by device
     adapter_bytes: int | None = None  # for each engine's pool; None: by the free memory
+    idle_unload: float | None = None  # seconds without a request, after which a base is unloaded
+    max_loaded: int | None = None  # how many bases may be in memory at once
+    step_timeout: float = 120  # seconds of silence, after which a busy engine counts as hung
 
     # Defaults for what a manifest leaves out.
     device: str = "auto"

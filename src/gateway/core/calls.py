@@ -123,6 +123,7 @@ class Call(Struct, frozen=True, kw_only=True):
     format: Format | None = None  # of the reply's text
     reasoning: bool = False  # split it off the text
     max_reasoning_tokens: int | None = None  # a reply that is still reasoning after these ends, with "length"
+    owner: str = ""  # the id of the caller's key
     spellings: dict[str, str] = {}  # for errors: OpenAI's name of a field, and the dialect's
 
 

@@ -50,6 +50,7 @@ class GenerationRequest(Struct, frozen=True):
     params: SamplingParams
     adapter: str | None = None  # its content digest
     grammar: Grammar | None = None  # the output ends with "stop" only where this is complete
+    owner: str = ""  # owners take turns, and share no cached prefix
 
 
 class Logprobs(Struct, frozen=True, array_like=True):

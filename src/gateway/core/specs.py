@@ -43,6 +43,7 @@ class Hardware(Struct, frozen=True, kw_only=True):
     threads: int | None = None  # None: the cores that this process may use
     kernels: KernelChoice = "auto"
     graphs: bool = True
+    speculation: bool = True  # by prompt lookup
     adapter_slots: int = 64  # how many adapters an engine may have in memory
 
 
@@ -66,3 +67,14 @@ class EmbedderInfo(Struct, frozen=True, kw_only=True):
     dtype: str
     dimensions: int
     context_length: int
+
+
+class EngineStatus(Struct, frozen=True, kw_only=True):
+    """One replica of an engine, as it last reported."""
+
+    replica: str = "0"
+    state: Literal["serving", "loading", "restarting", "unloaded"] = "serving"
+    waiting: int = 0  # sequences
+    running: int = 0
+    cache_usage: float = 0  # the share of the pages that sequences hold
+    restarts: int = 0

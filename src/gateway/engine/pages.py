@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def root_key(adapter: str | None, long_rope: bool) -> bytes:
-    """All that a page's content depends on, other than tokens."""
-    return hashlib.sha256(f"{adapter or ''}:{long_rope}".encode()).digest()
+def root_key(adapter: str | None, long_rope: bool, owner: str) -> bytes:
+    """All that a page's content depends on, other than tokens; and who may find it."""
+    return hashlib.sha256(f"{adapter or ''}:{long_rope}:{owner}".encode()).digest()
 
 
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:

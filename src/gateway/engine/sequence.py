@@ -16,7 +16,7 @@ class Sequence:
         self.scored = 0  # leading positions whose logprobs have been reported
         self.cached_tokens: int | None = None  # what the prefix cache gave at the first admission
         self.long_rope = False
-        self._keys = [root_key(request.adapter, False)]
+        self._keys = [root_key(request.adapter, False, request.owner)]
 
     @property
     def generated(self) -> int:
@@ -57,7 +57,7 @@ class Sequence:
 
     def use_long_rope(self) -> None:
         self.long_rope = True
-        self._keys = [root_key(self.request.adapter, True)]
+        self._keys = [root_key(self.request.adapter, True, self.request.owner)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -96,7 +96,7 @@ def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
     echo = _echo(tokenizer, prompt, ids) if call.echo else None
     adapter = model.copy.digest if model.copy else None
     params = (SamplingParams(**given, seed=_seed(seed, index)) for index in range(call.n))
-    requests = (GenerationRequest(model.base.engine.new_id(), ids, own, adapter, grammar) for own in params)
+    requests = (GenerationRequest(model.base.engine.new_id(), ids, own, adapter, grammar, call.owner) for own in params)
     return [
         Choice(request, tokenizer, OutputText(tokenizer, stops, shown), ReplyParser(shape, patterns), echo)
         for request in requests

@@ -14,8 +14,8 @@ from typing import TypeVar
 
 from gateway.core import channel
 from gateway.core.errors import EngineStopped, GenerationFailed, LoadError
-from gateway.core.generation import Event, GenerationRequest, Vocabulary
-from gateway.core.specs import AdapterInfo, AdapterSpec, BaseSpec, EmbedderInfo, Hardware
+from gateway.core.generation import Event, GenerationRequest, Vocabularies, Vocabulary
+from gateway.core.specs import AdapterInfo, AdapterSpec, BaseSpec, EmbedderInfo, EngineStatus, Hardware
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class EngineProcess:
         self.stopped: str | None = None  # why, once it has
         self._process, self._reader, self._writer = process, reader, writer
         self._listeners: dict[int, Listener] = {}
+        self._vocabularies = Vocabularies()  # those that it has been sent
         self._ids = itertools.count()
         self._replies: deque[asyncio.Future[channel.Report | None]] = deque()  # in the order of the questions
         self._on_progress: Callable[[int, int], None] = lambda done, total: None
@@ -94,6 +95,9 @@ class EngineProcess:
         self.check_running()
         raise GenerationFailed(report.reason if isinstance(report, channel.Failed) else "The model failed.")
 
+    def statuses(self) -> list[EngineStatus]:
+        return [EngineStatus(running=len(self._listeners))]
+
     def new_id(self) -> int:
         return next(self._ids)
 
@@ -110,6 +114,10 @@ class EngineProcess:
     ) -> None:
         self.check_running()
         self._listeners.update(dict.fromkeys((request.id for request in requests), listener))
+        if vocabulary and vocabulary.digest in self._vocabularies:
+            vocabulary = None
+        elif vocabulary:
+            self._vocabularies.add(vocabulary)
         self._send(channel.Submit(requests, adapter, vocabulary))
 
     def cancel(self, ids: Iterable[int]) -> None:

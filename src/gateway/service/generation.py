@@ -9,7 +9,6 @@ from gateway.core.errors import EngineStopped, GenerationFailed
 from gateway.core.generation import Event, Vocabulary
 from gateway.service.choice import Choice
 from gateway.service.model import ServedModel
-from gateway.service.vocabulary import unless_sent
 
 
 class Generation:
@@ -35,7 +34,7 @@ class Generation:
         unfinished = {choice.request.id: index for index, choice in enumerate(self.choices)}
         adapter = self._model.copy.spec if self._model.copy else None
         requests = [choice.request for choice in self.choices]
-        self._engine.submit(requests, adapter, inbox.put_nowait, unless_sent(self._engine, self._vocabulary))
+        self._engine.submit(requests, adapter, inbox.put_nowait, self._vocabulary)
         try:
             while unfinished:
                 events = [await inbox.get()]

@@ -6,13 +6,11 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from gateway.core.generation import Vocabularies, Vocabulary
-from gateway.service.engine_process import EngineProcess
+from gateway.core.generation import Vocabulary
 from gateway.text.tokenizer import Tokenizer
 
 _made: WeakKeyDictionary[Tokenizer, dict[int, Vocabulary]] = WeakKeyDictionary()
 _making = threading.Lock()
-_sent: WeakKeyDictionary[EngineProcess, Vocabularies] = WeakKeyDictionary()
 
 
 def vocabulary_of(tokenizer: Tokenizer, size: int) -> Vocabulary:
@@ -26,12 +24,3 @@ def vocabulary_of(tokenizer: Tokenizer, size: int) -> Vocabulary:
             tokens = tuple(b"" if b"\xff" in data else data for data in spelled)
             sizes[size] = Vocabulary(hashlib.sha256(msgspec.msgpack.encode(tokens)).hexdigest(), tokens)
         return sizes[size]
-
-
-def unless_sent(engine: EngineProcess, vocabulary: Vocabulary | None) -> Vocabulary | None:
-    """What this returns must go to the engine at once."""
-    sent = _sent.setdefault(engine, Vocabularies())
-    if vocabulary is None or vocabulary.digest in sent:
-        return None
-    sent.add(vocabulary)
-    return vocabulary
