@@ -19,7 +19,7 @@ def test_a_client_that_leaves_frees_its_sequences(server, stream):
     idle = engine.cpu_times().user
     with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as client:
         client.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         wait_until(lambda: engine.cpu_times().user > idle + 0.2)
     assert server.reply("completions", prompt="a", max_tokens=1)["usage"]["completion_tokens"] == 1
@@ -34,7 +34,7 @@ def test_a_stop_string_frees_its_sequence(server):
 
 def test_a_client_that_leaves_in_mid_body(server):
     with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as client:
-        client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{")
+        client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
     assert server.reply("completions", prompt="a", max_tokens=1)
     assert "Traceback" not in server.log
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from gateway.api.app import create_app
 from gateway.api.openapi.document import as_text, document
+from tests.support.routes import registered_routes
 
 HELLO = [{"role": "user", "content": "Hello"}]
 FUNCTION = {"name": "ping", "parameters": {"type": "object", "additionalProperties": False}}
@@ -57,10 +57,10 @@ def test_the_repositorys_copy_is_current():
 
 
 def test_it_has_every_route():
-    routes = create_app(None, None, None).routes
-    served = {(method, route.path_format) for route in routes for method in route.methods - {"OPTIONS"}}
+    routes = registered_routes()
+    served = {(method, path) for method, path in routes if method != "OPTIONS" and not path.startswith("/console/")}
     described = {(method.upper(), path) for path, methods in document()["paths"].items() for method in methods}
-    assert served ^ described == {("GET", "/docs"), ("GET", "/openapi.json"), ("POST", "/models/{name}")}
+    assert served ^ described == {("GET", "/"), ("GET", "/docs"), ("GET", "/openapi.json"), ("POST", "/models/{name}")}
 
 
 @pytest.mark.parametrize(("path", "body"), EXCHANGES)

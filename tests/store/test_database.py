@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from gateway.cli.state import response_store, state_directory
+from gateway.cli.state import state_directory
 from gateway.store.database import Database, NewerState, StateUnavailable
 from gateway.store.schema import MIGRATIONS
+from gateway.store.state import open_state
 from tests.support.server import run
 
 FIRST = ("CREATE TABLE notes (text TEXT)", "INSERT INTO notes VALUES ('kept')")
@@ -64,7 +65,8 @@ def test_a_directory_that_cannot_be_made_is_tried_again(tmp_path, caplog):
     (obstacle := tmp_path / "file").touch()
 
     async def scenario():
-        async with response_store(obstacle / "state", 30) as store:
+        async with open_state(obstacle / "state", 30) as state:
+            store = state.responses
             assert not await store.save("a", None, "{}", [], [])
             with pytest.raises(StateUnavailable, match="--state"):
                 await store.get("a")

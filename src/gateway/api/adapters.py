@@ -6,7 +6,7 @@ from litestar import MediaType, Router, post
 from msgspec import Meta, Struct
 
 from gateway.api.model_urls import AnyRequest
-from gateway.service.live import LiveModels
+from gateway.api.visit import Visit
 from gateway.wire.decoding import convert, read_object
 
 Name = Annotated[
@@ -24,16 +24,16 @@ class Load(Unload):
 
 
 @post("/load_lora_adapter", status_code=200, media_type=MediaType.TEXT)
-async def load(request: AnyRequest, live: LiveModels) -> str:
+async def load(request: AnyRequest, visit: Visit) -> str:
     given = convert(read_object(await request.body()), Load)
-    await live.load(given.lora_name, given.lora_path, given.load_inplace)
+    await visit.services.live.load(given.lora_name, given.lora_path, given.load_inplace)
     return f"Success: the adapter {given.lora_name!r} is loaded."
 
 
 @post("/unload_lora_adapter", status_code=200, media_type=MediaType.TEXT)
-async def unload(request: AnyRequest, live: LiveModels) -> str:
+async def unload(request: AnyRequest, visit: Visit) -> str:
     given = convert(read_object(await request.body()), Unload)
-    await live.unload(given.lora_name)
+    await visit.services.live.unload(given.lora_name)
     return f"Success: the adapter {given.lora_name!r} is unloaded."
 
 

@@ -9,15 +9,14 @@ from litestar.response.base import ASGIResponse
 from gateway.api.errors import as_request_error
 from gateway.api.model_urls import AnyRequest
 from gateway.api.streaming import EventStream, unless_disconnected
-from gateway.service.admission import admit
+from gateway.api.visit import Visit
 from gateway.service.generation import Generation
 from gateway.service.model import ServedModel
-from gateway.service.registry import Registry
 from gateway.wire.exchange import Exchange
 
 
-async def answer(request: AnyRequest, registry: Registry, model: ServedModel, exchange: Exchange) -> ASGIResponse:
-    generation = await admit(await registry.hold(model), exchange.call)
+async def answer(request: AnyRequest, visit: Visit, model: ServedModel, exchange: Exchange) -> ASGIResponse:
+    generation = await visit.generation(model, exchange.call)
     if exchange.streams:
         return EventStream(_events(exchange, generation))
     choices = await unless_disconnected(request.receive, generation.collect())

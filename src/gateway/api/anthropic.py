@@ -6,25 +6,24 @@ from litestar.response.base import ASGIResponse
 from gateway.api.answering import answer
 from gateway.api.errors import errors_as
 from gateway.api.model_urls import AnyRequest, find_model
-from gateway.service.admission import prompt_ids
-from gateway.service.registry import Registry
+from gateway.api.visit import Visit
 from gateway.wire.anthropic import MessagesExchange, TokenCount, TokenCountRequest, error_body, read_request
 
 
 @post("/messages", status_code=200)
-async def messages(request: AnyRequest, registry: Registry) -> ASGIResponse:
+async def messages(request: AnyRequest, visit: Visit) -> ASGIResponse:
     exchange = MessagesExchange(await request.body())
-    exchange.model, model = find_model(request, registry, exchange.call.model)
+    exchange.model, model = find_model(request, visit.catalog, exchange.call.model)
     if exchange.streams:  # some clients read this from the first event only
-        exchange.prompt_tokens = len(await prompt_ids(model, exchange.call))
-    return await answer(request, registry, model, exchange)
+        exchange.prompt_tokens = len(await visit.prompt_ids(model, exchange.call))
+    return await answer(request, visit, model, exchange)
 
 
 @post("/messages/count_tokens", status_code=200)
-async def count_tokens(request: AnyRequest, registry: Registry) -> TokenCount:
+async def count_tokens(request: AnyRequest, visit: Visit) -> TokenCount:
     _, call = read_request(await request.body(), TokenCountRequest)
-    _, model = find_model(request, registry, call.model)
-    return TokenCount(len(await prompt_ids(model, call)))
+    _, model = find_model(request, visit.catalog, call.model)
+    return TokenCount(len(await visit.prompt_ids(model, call)))
 
 
 router = Router("/v1", route_handlers=[messages, count_tokens], opt=errors_as(error_body))

@@ -6,16 +6,15 @@ from litestar.response.base import ASGIResponse
 
 from gateway.api.model_urls import AnyRequest, model_name
 from gateway.api.streaming import unless_disconnected
-from gateway.service.embeddings import embed
-from gateway.service.registry import Registry
+from gateway.api.visit import Visit
 from gateway.wire import embeddings as wire
 
 
 @post("/embeddings", status_code=200)
-async def embeddings(request: AnyRequest, registry: Registry) -> ASGIResponse:
+async def embeddings(request: AnyRequest, visit: Visit) -> ASGIResponse:
     given = wire.read_request(await request.body())
-    model = registry.catalog.find_embedder(name := model_name(request, registry, given.model))
-    result = await unless_disconnected(request.receive, embed(model, given.call()))
+    model = visit.catalog.find_embedder(name := model_name(request, visit.catalog, given.model))
+    result = await unless_disconnected(request.receive, visit.embeddings(model, given.call()))
     if result is None:
         return ASGIResponse(status_code=499)
     body = msgspec.json.encode(wire.reply(given, name or model.plan.name, result))

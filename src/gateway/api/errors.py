@@ -9,7 +9,8 @@ from litestar.routes import HTTPRoute
 from msgspec import Struct
 
 from gateway.api.model_urls import AnyRequest, model_url
-from gateway.core.errors import RequestError, StillLoading
+from gateway.api.reception import visit_of
+from gateway.core.errors import RequestError
 from gateway.wire import openai
 
 log = logging.getLogger(__name__)
@@ -44,9 +45,10 @@ def error_response(request: AnyRequest, error: Exception) -> Response[Struct]:
         known, headers = RequestError("The request was cut short."), None
     else:
         known = as_request_error(error)
-        headers = {"retry-after": "5"} if isinstance(known, StillLoading) else {"x-should-retry": "false"}
+        headers = {"retry-after": str(known.retry_after)} if known.retry_after else {"x-should-retry": "false"}
         if known.status == 401:
             headers["www-authenticate"] = "Bearer"
+    visit_of(request.scope).error = known.code
     return Response(_body(request, known), status_code=known.status, headers=headers)
 
 

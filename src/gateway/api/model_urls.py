@@ -6,9 +6,13 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from litestar import Request, Router
+from litestar.connection import ASGIConnection
+from litestar.exceptions import MethodNotAllowedException
+from litestar.handlers import BaseRouteHandler
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from gateway.core.errors import StillLoading
+from gateway.service.catalog import Catalog
 from gateway.service.model import ServedModel
 from gateway.service.registry import Registry
 
@@ -43,16 +47,22 @@ def model_url(request: AnyRequest) -> ModelUrl | None:
     return url
 
 
-def model_name(request: AnyRequest, registry: Registry, name: str | None) -> str | None:
+async def not_under_a_model(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
+    """A guard for GET /, which is not what /models/{name} stands for."""
+    if "model_url" in connection.scope["state"]:
+        raise MethodNotAllowedException(headers={"allow": "POST"})
+
+
+def model_name(request: AnyRequest, catalog: Catalog, name: str | None) -> str | None:
     """The URL's, else the body's `name`. None asks for the default."""
     if url := model_url(request):
         return url.name
-    return None if name in _PLACEHOLDERS and name not in registry.catalog.by_name else name
+    return None if name in _PLACEHOLDERS and name not in (catalog.whole or catalog).by_name else name
 
 
-def find_model(request: AnyRequest, registry: Registry, name: str | None) -> tuple[str, ServedModel]:
+def find_model(request: AnyRequest, catalog: Catalog, name: str | None) -> tuple[str, ServedModel]:
     """The name that the request's model goes by, and the model."""
-    model = registry.catalog.find(name := model_name(request, registry, name))
+    model = catalog.find(name := model_name(request, catalog, name))
     return name or model.plan.name, model
 
 

@@ -6,7 +6,7 @@ from msgspec import UNSET
 
 from gateway.api.answering import answer
 from gateway.api.model_urls import AnyRequest, find_model, model_url
-from gateway.service.registry import Registry
+from gateway.api.visit import Visit
 from gateway.wire.chat import ChatExchange
 from gateway.wire.completions import CompletionExchange
 from gateway.wire.decoding import read_object
@@ -14,39 +14,39 @@ from gateway.wire.openai import Exchange, ModelCard, ModelList
 
 
 @post("/chat/completions", status_code=200)
-async def chat_completions(request: AnyRequest, registry: Registry) -> ASGIResponse:
-    return await _answer(request, registry, ChatExchange(read_object(await request.body())))
+async def chat_completions(request: AnyRequest, visit: Visit) -> ASGIResponse:
+    return await _answer(request, visit, ChatExchange(read_object(await request.body())))
 
 
 @post("/completions", status_code=200)
-async def completions(request: AnyRequest, registry: Registry) -> ASGIResponse:
-    return await _answer(request, registry, CompletionExchange(await request.body()))
+async def completions(request: AnyRequest, visit: Visit) -> ASGIResponse:
+    return await _answer(request, visit, CompletionExchange(await request.body()))
 
 
 @get("/models")
-async def list_models(request: AnyRequest, registry: Registry) -> ModelList:
+async def list_models(request: AnyRequest, visit: Visit) -> ModelList:
     url = model_url(request)
-    return ModelList(data=[_card(registry, name) for name in ([url.name] if url else registry.catalog.by_name)])
+    return ModelList(data=[_card(visit, name) for name in ([url.name] if url else visit.catalog.by_name)])
 
 
 @get("/models/{name:path}")
-async def retrieve_model(request: AnyRequest, registry: Registry, name: str) -> ModelCard:
+async def retrieve_model(request: AnyRequest, visit: Visit, name: str) -> ModelCard:
     url = model_url(request)
-    return _card(registry, url.name if url else name.removeprefix("/"))
+    return _card(visit, url.name if url else name.removeprefix("/"))
 
 
-def _card(registry: Registry, name: str) -> ModelCard:
-    model = registry.catalog.find_any(name)
+def _card(visit: Visit, name: str) -> ModelCard:
+    model = visit.catalog.find_any(name)
     parent = model.plan.base_name if model.plan.adapter else None
-    error = registry.errors.get(model.plan.name, UNSET)
+    error = visit.catalog.errors.get(model.plan.name, UNSET)
     return ModelCard(
         id=name, created=model.created, parent=parent, max_model_len=model.context_length, load_error=error
     )
 
 
-async def _answer(request: AnyRequest, registry: Registry, exchange: Exchange) -> ASGIResponse:
-    exchange.model, model = find_model(request, registry, exchange.call.model)
-    return await answer(request, registry, model, exchange)
+async def _answer(request: AnyRequest, visit: Visit, exchange: Exchange) -> ASGIResponse:
+    exchange.model, model = find_model(request, visit.catalog, exchange.call.model)
+    return await answer(request, visit, model, exchange)
 
 
 router = Router("/v1", route_handlers=[chat_completions, completions, list_models, retrieve_model])

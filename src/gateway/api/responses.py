@@ -10,10 +10,9 @@ from litestar.response.base import ASGIResponse
 from gateway.api.errors import as_request_error
 from gateway.api.model_urls import AnyRequest, find_model
 from gateway.api.streaming import EventStream, unless_disconnected
+from gateway.api.visit import Visit
 from gateway.core.errors import RequestError, Unsupported
-from gateway.service.admission import admit
 from gateway.service.generation import Generation
-from gateway.service.registry import Registry
 from gateway.store.responses import ResponseStore
 from gateway.wire.responses import stored
 from gateway.wire.responses.history import complete
@@ -25,17 +24,17 @@ from gateway.wire.responses.writer import ResponseWriter
 
 
 @post("/responses", status_code=200)
-async def create_response(request: AnyRequest, registry: Registry, store: ResponseStore) -> ASGIResponse:
+async def create_response(request: AnyRequest, visit: Visit) -> ASGIResponse:
     asked, other_format = read_request(await request.body())
-    name, model = find_model(request, registry, asked.model)
-    earlier, own = await _items(store, asked)
+    name, model = find_model(request, visit.catalog, asked.model)
+    earlier, own = await _items(visit.responses, asked)
     try:
-        generation = await admit(await registry.hold(model), asked.call_on(earlier + own, other_format))
+        generation = await visit.generation(model, asked.call_on(earlier + own, other_format))
     except RequestError as error:
         error.param = "input" if error.param == "messages" else error.param  # a template's refusal
         raise
     writer = ResponseWriter(Response.to(asked, name), asked.stream)
-    events = _write(writer, generation, store, own, asked.stream)
+    events = _write(writer, generation, visit.responses, own, asked.stream)
     if asked.stream:
         return EventStream(events)
 
@@ -48,22 +47,22 @@ async def create_response(request: AnyRequest, registry: Registry, store: Respon
 
 
 @get("/responses/{response_id:str}")
-async def retrieve_response(request: AnyRequest, store: ResponseStore, response_id: str) -> ASGIResponse:
+async def retrieve_response(request: AnyRequest, visit: Visit, response_id: str) -> ASGIResponse:
     if request.query_params.get("stream", "false").lower() != "false":
         raise Unsupported("stream", "A stored response comes whole.")
-    return _json(stored.load_response(*await store.get(response_id)))
+    return _json(stored.load_response(*await visit.responses.get(response_id)))
 
 
 @delete("/responses/{response_id:str}", status_code=200)
-async def delete_response(store: ResponseStore, response_id: str) -> stored.DeletedResponse:
-    await store.delete(response_id)
+async def delete_response(visit: Visit, response_id: str) -> stored.DeletedResponse:
+    await visit.responses.delete(response_id)
     return stored.DeletedResponse(response_id, deleted=True)
 
 
 @get("/responses/{response_id:str}/input_items")
-async def list_input_items(request: AnyRequest, store: ResponseStore, response_id: str) -> stored.ItemList:
+async def list_input_items(request: AnyRequest, visit: Visit, response_id: str) -> stored.ItemList:
     query = stored.ItemQuery.read(dict(request.query_params.items()))
-    return query.page(list(map(stored.load_item, await store.chain(response_id, with_output=False))))
+    return query.page(list(map(stored.load_item, await visit.responses.chain(response_id, with_output=False))))
 
 
 async def _items(store: ResponseStore, asked: ResponseRequest) -> tuple[list[Item], list[Item]]:

@@ -5,22 +5,22 @@ import asyncio
 from litestar import Router, get, post
 
 from gateway.api.model_urls import AnyRequest, find_model
+from gateway.api.visit import Visit
 from gateway.core.errors import PromptTooLong
-from gateway.service.admission import MAX_IDS, check_ids, prompt_ids
-from gateway.service.registry import Registry
+from gateway.service.admission import MAX_IDS, check_ids
 from gateway.text.tokenizer import TooManyTokens
 from gateway.wire.decoding import convert, read_object
 from gateway.wire.tokenizing import Detokenized, DetokenizeRequest, Tokenized, TokenizerInfo, read_tokenize
 
 
 @post("/tokenize", status_code=200)
-async def tokenize(request: AnyRequest, registry: Registry) -> Tokenized:
+async def tokenize(request: AnyRequest, visit: Visit) -> Tokenized:
     given, chat = read_tokenize(await request.body())
-    _, model = find_model(request, registry, given.model)
+    _, model = find_model(request, visit.catalog, given.model)
     tokenizer, special = model.text.tokenizer, given.add_special_tokens is not False
     try:
         if chat:
-            ids = await prompt_ids(model, chat)
+            ids = await visit.prompt_ids(model, chat)
         else:
             ids = await asyncio.to_thread(tokenizer.encode_prompt, given.prompt or "", special, MAX_IDS)
     except TooManyTokens as error:
@@ -32,16 +32,16 @@ async def tokenize(request: AnyRequest, registry: Registry) -> Tokenized:
 
 
 @post("/detokenize", status_code=200)
-async def detokenize(request: AnyRequest, registry: Registry) -> Detokenized:
+async def detokenize(request: AnyRequest, visit: Visit) -> Detokenized:
     given = convert(read_object(await request.body()), DetokenizeRequest)
-    _, model = find_model(request, registry, given.model)
+    _, model = find_model(request, visit.catalog, given.model)
     check_ids(model, given.tokens, "tokens")
     return Detokenized(await asyncio.to_thread(model.text.tokenizer.decode, given.tokens))
 
 
 @get("/tokenizer_info")
-async def tokenizer_info(request: AnyRequest, registry: Registry) -> TokenizerInfo:
-    _, model = find_model(request, registry, request.query_params.get("model"))
+async def tokenizer_info(request: AnyRequest, visit: Visit) -> TokenizerInfo:
+    _, model = find_model(request, visit.catalog, request.query_params.get("model"))
     own = model.text.tokenizer.hf
     return TokenizerInfo(
         tokenizer_class=type(own).__name__,

@@ -1,26 +1,53 @@
 """The log and the progress bars, on standard error."""
 
+import json
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
 
 log = logging.getLogger(__name__)
 
 
+_PLAIN = re.compile(r"[\w/.:@+-]+", re.ASCII)
+
+
 class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + self.format(record), file=self.stream)
-        self.flush()
+        with suppress(OSError):  # a full disk must not fail a request
+            tqdm.write(f"{self.format(record)}\n", file=self.stream, end="", nolock=True)
+            self.flush()
 
 
-def start_logging(verbose: bool) -> None:
+class _Text(logging.Formatter):
+    """A record with `fields` becomes name=value pairs, quoted so that no value can pass for another, or a line."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        if fields := getattr(record, "fields", None):
+            pairs = (f"{name}={v if _PLAIN.fullmatch(str(v)) else json.dumps(v)}" for name, v in fields.items())
+            return " ".join([_time(record), *pairs])
+        return (f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else "") + super().format(record)
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": _time(record), "level": record.levelname.lower(), "message": super().format(record)}
+        return json.dumps(line | getattr(record, "fields", {}))
+
+
+def _time(record: logging.LogRecord) -> str:
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(record.created))}.{int(record.msecs):03}Z"
+
+
+def start_logging(verbose: bool, style: str = "text") -> None:
+    handler = _Handler()
+    handler.setFormatter(_Json() if style == "json" else _Text())
     for name, level in (("gateway", logging.DEBUG if verbose else logging.INFO), ("uvicorn", logging.WARNING)):
         logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [_Handler()], False
+        logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)
 
 

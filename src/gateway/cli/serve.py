@@ -1,89 +1,80 @@
 """`gateway serve`: listens first, so that /health can say that the models are loading."""
 
+import argparse
 import asyncio
-import errno
+import contextlib
 import ipaddress
 import json
 import logging
+import os
+import resource
 import shlex
+import signal
 import socket
-from pathlib import Path
-
-import uvicorn
 
 from gateway.api.app import create_app
+from gateway.api.services import Services
 from gateway.cli import console, report
-from gateway.cli.state import response_store
-from gateway.config.settings import Settings
-from gateway.core.errors import LoadError
+from gateway.cli.http import HttpServer, listen
+from gateway.cli.state import state_directory
+from gateway.config.settings import Access, Settings
 from gateway.service.live import LiveModels
+from gateway.service.metrics import Metrics
 from gateway.service.model import AnyModel
+from gateway.service.quotas import Quotas
 from gateway.service.registry import Registry
-from gateway.store.responses import ResponseStore
+from gateway.store.state import State, open_state
 
 log = logging.getLogger(__name__)
 
 _DESCRIBED = 50
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, registry: Registry, live: LiveModels, store: ResponseStore, api_key: str | None) -> None:
-        app = create_app(registry, live, store, api_key)
-        # Longer than the clients' own 5 s, or they would now and then reuse a connection just as it closes.
-        timeouts = {"timeout_keep_alive": 75, "timeout_graceful_shutdown": 5}
-        super().__init__(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", **timeouts))  # type: ignore[arg-type]
-        self.registry = registry
-        self.loading: asyncio.Task[None] | None = None
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self.loading:
-            self.loading.cancel()
-        await self.registry.close()  # first, so that open streams end with an error and don't hold up the exit
-        await super().shutdown(sockets)
+async def serve(settings: Settings, given: argparse.Namespace) -> int:
+    """Returns the exit status."""
+    with contextlib.suppress(ValueError, OSError):  # the usual 1,024 files are fewer than a full queue's connections
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+    key = os.environ.get("GATEWAY_API_KEY", "").strip() or None
+    async with open_state(state_directory(given.state), given.retention_days, key) as state:
+        if given.no_auth and state.keyring.has_keys:
+            log.warning("this server has keys, so requests need one in spite of --no-auth")
+        with listen(given.host, given.port, open_to_all=state.keyring.has_keys or given.no_auth) as listener:
+            return await _serve(settings, given, listener, state)
 
 
-def listen(host: str, port: int, open_to_all: bool) -> socket.socket:
-    try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        if not open_to_all and not ipaddress.ip_address(address[0]).is_loopback:
-            raise LoadError(f"--host {host} would let anyone use the server. Set GATEWAY_API_KEY, or pass --no-auth.")
-        return socket.create_server(address, family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise LoadError(
-                f"port {port} is taken on {host}. Stop what uses it, or choose another with --port."
-            ) from None
-        raise LoadError(f"can't listen on {host}, port {port}: {error}. Check --host and --port.") from None
-
-
-async def serve(
-    settings: Settings, listener: socket.socket, api_key: str | None, state: Path, retention_days: float
-) -> None:
-    async with response_store(state, retention_days) as store:
-        await _serve(settings, listener, api_key, store)
-
-
-async def _serve(settings: Settings, listener: socket.socket, api_key: str | None, store: ResponseStore) -> None:
+async def _serve(settings: Settings, given: argparse.Namespace, listener: socket.socket, state: State) -> int:
     registry = Registry(settings, console.show_progress)
     live = LiveModels(registry, on_load=lambda model: _describe([model]))
-    server = _Server(registry, live, store, api_key)
+    access = Access(
+        on_loopback=ipaddress.ip_address(listener.getsockname()[0]).is_loopback,
+        hosts=frozenset(given.allowed_host) | ({given.host.lower()} - {"localhost", "127.0.0.1", "::1"}),
+        origins=frozenset(given.cors_origin),
+    )
+    services = Services(
+        registry, live, state, Quotas(given.max_queue), Metrics(settings.hardware.adapter_slots), access
+    )
 
     async def load() -> None:
         try:
-            await live.run(on_start=lambda: _announce(registry, listener, bool(api_key)))
+            await live.run(on_start=lambda: _announce(registry, listener, state.keyring.has_keys))
         except Exception:
             server.should_exit = True
             raise
 
-    server.loading = loading = asyncio.create_task(load())
+    async def end_requests() -> None:
+        loading.cancel()
+        await registry.close()
+
+    server = HttpServer(create_app(services), given.send_timeout, given.drain_timeout, end_requests)
+    loading = asyncio.create_task(load())
     try:
         await server.serve([listener])
         if loading.done() and not loading.cancelled():
             loading.result()
     finally:
-        loading.cancel()
-        await registry.close()
+        await end_requests()
+    return 130 if signal.SIGINT in server.signals else 0
 
 
 def _describe(models: list[AnyModel]) -> None:
@@ -100,6 +91,7 @@ def _announce(registry: Registry, listener: socket.socket, has_key: bool) -> Non
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+    log.info("the console is at %s", url.removesuffix("v1"))
     if not models:
         print(f"Serving at {url}. It has no model yet: put one in {registry.settings.adapters}", flush=True)
         return

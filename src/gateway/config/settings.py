@@ -30,6 +30,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     trust_remote_code: bool = False
 
 
+class Access(Struct, frozen=True, kw_only=True):
+    """Which web pages may call the server."""
+
+    on_loopback: bool = True
+    hosts: frozenset[str] = frozenset()  # names that the server goes by, beside loopback's; "*": any
+    origins: frozenset[str] = frozenset()  # for CORS; "*": any
+
+
 def check_device(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise LoadError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}.")

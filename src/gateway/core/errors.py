@@ -14,6 +14,7 @@ class RequestError(Exception):
 
     status = 400
     code: str | None = None
+    retry_after: int | None = None  # seconds; None: to try again can't help
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -43,6 +44,11 @@ class Unauthorized(RequestError):
     code = "invalid_api_key"
 
 
+class Forbidden(RequestError):
+    status = 403
+    code = "forbidden"
+
+
 class ModelNotFound(RequestError):
     status = 404
     code = "model_not_found"
@@ -69,6 +75,7 @@ class EngineStopped(RequestError):
 class StillLoading(RequestError):
     status = 503
     code = "model_loading"
+    retry_after = 5
 
     def __init__(self) -> None:
         super().__init__("The models are still loading. Try again shortly; /health answers 200 once they are ready.")

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections.abc import Callable
 
 import tiktoken
 
@@ -27,7 +28,9 @@ class InputTooLong(RequestError):
         )
 
 
-async def embed(model: EmbeddingModel, call: EmbeddingCall) -> Embeddings:
+async def embed(
+    model: EmbeddingModel, call: EmbeddingCall, on_tokens: Callable[[int], None] = lambda so_far: None
+) -> Embeddings:
     own = model.base.info.dimensions
     dimensions, limit = call.dimensions or own, min(call.max_tokens or model.context_length, model.context_length)
     if dimensions > own:
@@ -46,6 +49,7 @@ async def embed(model: EmbeddingModel, call: EmbeddingCall) -> Embeddings:
             if count > limit and not truncate:
                 raise InputTooLong(index, f"{count} tokens", limit)
             tokens += min(count, limit)
+        on_tokens(tokens)
         vectors += [done.vectors[offset : offset + size] for offset in range(0, len(done.vectors), size)]
     return Embeddings(vectors, tokens)
 

@@ -24,10 +24,16 @@ class NotStored(RequestError):
 
 
 class ResponseStore:
-    """Bodies are JSON. What has expired is out of reach at once, and off the disk at the next sweep."""
+    """Bodies are JSON. What has expired is out of reach at once, and off the disk at the next sweep.
 
-    def __init__(self, database: Database, retention_days: float) -> None:
-        self._database, self._retention = database, retention_days * 86400
+    It holds the responses of one owner. To it, another's are not stored.
+    """
+
+    def __init__(self, database: Database, retention_days: float, owner: str = "") -> None:
+        self._database, self._retention_days, self._owner = database, retention_days, owner
+
+    def of(self, owner: str) -> "ResponseStore":
+        return ResponseStore(self._database, self._retention_days, owner)
 
     async def save(
         self,
@@ -41,8 +47,8 @@ class ResponseStore:
 
         def work(connection: Connection) -> None:
             connection.execute(
-                "INSERT INTO responses (id, stored_at, previous_id, body) VALUES (?, ?, ?, ?)",
-                (response_id, time.time(), previous_id, body),
+                "INSERT INTO responses (id, stored_at, previous_id, body, owner) VALUES (?, ?, ?, ?, ?)",
+                (response_id, time.time(), previous_id, body, self._owner),
             )
             connection.executemany(
                 "INSERT INTO response_items (response_id, position, is_output, id, body) VALUES (?, ?, ?, ?, ?)",
@@ -60,8 +66,8 @@ class ResponseStore:
         """Its body and its output."""
 
         def work(connection: Connection) -> tuple[str, list[str]]:
-            query = "SELECT body FROM responses WHERE id = ? AND stored_at > ?"
-            if not (row := connection.execute(query, (response_id, self._cutoff)).fetchone()):
+            query = "SELECT body FROM responses WHERE id = ? AND stored_at > ? AND owner = ?"
+            if not (row := connection.execute(query, (response_id, self._cutoff, self._owner)).fetchone()):
                 raise NotStored(f"The response {response_id!r}")
             return row[0], [body for is_output, body in _items(connection, response_id) if is_output]
 
@@ -72,9 +78,9 @@ class ResponseStore:
 
         def work(connection: Connection) -> list[str]:
             links: list[str] = []
-            link, query = response_id, "SELECT previous_id FROM responses WHERE id = ? AND stored_at > ?"
+            link, query = response_id, "SELECT previous_id FROM responses WHERE id = ? AND stored_at > ? AND owner = ?"
             while link is not None:
-                if not (row := connection.execute(query, (link, self._cutoff)).fetchone()):
+                if not (row := connection.execute(query, (link, self._cutoff, self._owner)).fetchone()):
                     what = f"The response {link!r}" + (f", which {response_id!r} goes on from," if links else "")
                     raise NotStored(what, param, "To go on, send the whole conversation as `input`.")
                 links.append(link)
@@ -91,21 +97,25 @@ class ResponseStore:
     async def items(self, ids: Iterable[str]) -> dict[str, str]:
         """Clients choose the ids of their input, so what a model wrote comes first, and then the newest."""
         query = """SELECT item.body FROM response_items AS item JOIN responses ON responses.id = item.response_id
-            WHERE item.id = ? AND stored_at > ? ORDER BY is_output DESC, stored_at DESC LIMIT 1"""
+            WHERE item.id = ? AND stored_at > ? AND owner = ? ORDER BY is_output DESC, stored_at DESC LIMIT 1"""
 
         def find(connection: Connection, item_id: str) -> str:
-            if not (row := connection.execute(query, (item_id, self._cutoff)).fetchone()):
+            if not (row := connection.execute(query, (item_id, self._cutoff, self._owner)).fetchone()):
                 raise NotStored(f"The item {item_id!r}", "input", "Send the item itself in place of the reference.")
             return str(row[0])
 
         return await self._database.read(lambda connection: {each: find(connection, each) for each in ids})
 
     async def delete(self, response_id: str) -> None:
-        query, values = "DELETE FROM responses WHERE id = ? AND stored_at > ?", (response_id, self._cutoff)
+        query, values = (
+            "DELETE FROM responses WHERE id = ? AND stored_at > ? AND owner = ?",
+            (response_id, self._cutoff, self._owner),
+        )
         if not await self._database.write(lambda connection: connection.execute(query, values).rowcount):
             raise NotStored(f"The response {response_id!r}")
 
     async def sweep(self) -> None:
+        """Every owner's."""
         query = "DELETE FROM responses WHERE id IN (SELECT id FROM responses WHERE stored_at <= ? LIMIT ?)"
         values = self._cutoff, _SWEEP_BATCH
         while await self._database.write(lambda connection: connection.execute(query, values).rowcount):
@@ -122,7 +132,7 @@ class ResponseStore:
 
     @property
     def _cutoff(self) -> float:
-        return time.time() - self._retention
+        return time.time() - self._retention_days * 86400
 
 
 def _items(connection: Connection, response_id: str) -> Iterable[tuple[int, str]]:

@@ -27,4 +27,32 @@ MIGRATIONS: tuple[Migration, ...] = (
         )""",
         "CREATE INDEX response_items_by_id ON response_items (id)",
     ),
+    (
+        # `digest` is the key's SHA-256, and `terms` its KeyTerms as JSON. A revoked key stays, so that the server stays
+        # closed.
+        """CREATE TABLE keys (
+            id TEXT PRIMARY KEY NOT NULL,
+            name TEXT NOT NULL,
+            digest TEXT NOT NULL UNIQUE,
+            hint TEXT NOT NULL,
+            terms TEXT NOT NULL,
+            created_at REAL NOT NULL,
+            revoked_at REAL
+        )""",
+        "CREATE UNIQUE INDEX keys_by_name ON keys (name) WHERE revoked_at IS NULL",
+        # `day` is YYYY-MM-DD in UTC, and `key` a key's name.
+        """CREATE TABLE usage (
+            day TEXT NOT NULL,
+            key TEXT NOT NULL,
+            model TEXT NOT NULL,
+            requests INTEGER NOT NULL,
+            cancelled INTEGER NOT NULL,
+            failed INTEGER NOT NULL,
+            prompt_tokens INTEGER NOT NULL,
+            cached_tokens INTEGER NOT NULL,
+            completion_tokens INTEGER NOT NULL,
+            PRIMARY KEY (day, key, model)
+        ) WITHOUT ROWID""",
+        "ALTER TABLE responses ADD COLUMN owner TEXT NOT NULL DEFAULT ''",  # a key's id
+    ),
 )

@@ -1,12 +1,14 @@
 """Every route, with the types that it reads and writes. A test fails when the application has one more."""
 
+import datetime
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-from gateway.api import adapters
+from gateway.api import adapters, keys, monitoring
 from gateway.api.openapi import shapes
+from gateway.core.keys import Key, KeyTerms
 from gateway.wire import anthropic, chat, completions, embeddings, huggingface, huggingface_request, openai, tokenizing
 from gateway.wire.chat_tools import ToolFields
 from gateway.wire.responses import events, reply, request, stored
@@ -99,5 +101,16 @@ OPERATIONS = (
     Operation("GET /tokenizer_info", "Describe the tokenizer", reply=(tokenizing.TokenizerInfo,), query={"model": str}),
     Operation("POST /v1/load_lora_adapter", "Load an adapter", (adapters.Load,), (str,)),
     Operation("POST /v1/unload_lora_adapter", "Unload an adapter", (adapters.Unload,), (str,)),
-    Operation("GET /health", "Whether every model can answer", reply=(shapes.Health,)),
+    Operation("GET /health", "Whether the server can answer", reply=(monitoring.Health,)),
+    Operation("GET /status", "The caller, the models and their load errors", reply=(monitoring.Status,)),
+    Operation("GET /metrics", "Metrics, for Prometheus", reply=(str,)),
+    Operation(
+        "GET /v1/usage",
+        "Usage by day, key and model",
+        reply=(monitoring.UsageList,),
+        query={"since": datetime.date, "until": datetime.date, "key": str, "model": str},
+    ),
+    Operation("GET /admin/keys", "List the keys", reply=(keys.KeyList,)),
+    Operation("POST /admin/keys", "Create a key", (KeyTerms,), (keys.NewKey,)),
+    Operation("DELETE /admin/keys/{name}", "Revoke a key", reply=(Key,)),
 )

@@ -94,7 +94,3 @@ class HandlerEvent(TypedDict):
     token: NotRequired[TokenBody]
     top_tokens: NotRequired[list[TokenBody]]
     details: NotRequired[Details | None]
-
-
-class Health(TypedDict):
-    status: Literal["ok"]

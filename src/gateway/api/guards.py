@@ -1,0 +1,76 @@
+"""Who may call what. A route needs a key unless its `opt` is PUBLIC."""
+
+import contextlib
+import ipaddress
+from typing import Any
+from urllib.parse import urlsplit
+
+from litestar.connection import ASGIConnection
+from litestar.handlers import BaseRouteHandler
+
+from gateway.api.errors import MAX_BODY_BYTES
+from gateway.api.reception import visit_of
+from gateway.config.settings import Access
+from gateway.core.errors import Forbidden
+
+Connection = ASGIConnection[Any, Any, Any, Any]
+
+PUBLIC = {"public": True}
+
+
+async def needs_key(connection: Connection, handler: BaseRouteHandler) -> None:
+    visit, headers = visit_of(connection.scope), connection.headers
+    keyring, is_public = visit.services.state.keyring, handler.opt.get("public")
+    stranger = _stranger(headers.get("host"), headers.get("origin"), visit.services.access)
+    if stranger or not is_public:
+        await keyring.refresh()
+    if stranger and not keyring.has_keys:
+        raise Forbidden(f"This server has no key, so it takes no request {stranger}, or create a key.")
+    if not is_public:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")  # Anthropic's way
+        visit.caller = keyring.identify(
+            each.strip().encode("latin-1").decode(errors="surrogateescape") for each in given
+        )
+
+
+async def needs_admin(connection: Connection, handler: BaseRouteHandler) -> None:
+    if not visit_of(connection.scope).key.admin:
+        raise Forbidden("This needs an admin key. `gateway keys create NAME --admin` makes one.")
+
+
+async def needs_every_model(connection: Connection, handler: BaseRouteHandler) -> None:
+    if visit_of(connection.scope).key.models is not None:
+        raise Forbidden("This tells of every model, so it needs a key that is not limited to some.")
+
+
+async def needs_ticket(connection: Connection, handler: BaseRouteHandler) -> None:
+    """Before the body is read, so that a refusal is cheap. A large body takes a place for each megabyte."""
+    if connection.scope.get("method") == "POST":
+        visit, size = visit_of(connection.scope), int(connection.headers.get("content-length", 0))
+        visit.ticket = visit.services.quotas.enter(visit.key, 1 + (min(size, MAX_BODY_BYTES) >> 20))
+
+
+def _stranger(host: str | None, origin: str | None, access: Access) -> str | None:
+    """Why a web page may be behind a request. One can send to loopback, or have its own name point there."""
+    name = _hostname(f"//{host}")
+    if host and access.on_loopback and not (_is_loopback(name) or access.hosts & {name, "*"}):
+        return f"for the host {host!r}. Start it with --allowed-host"
+    if not origin or access.origins & {origin, "*"}:
+        return None
+    # A proxy may have put another Host in place of the console's.
+    if origin.partition("://")[2].lower() == (host or "").lower() or _hostname(origin) in access.hosts - {"*"}:
+        return None
+    return f"from a page at {origin!r}. Start it with --cors-origin"
+
+
+def _hostname(url: str) -> str:
+    with contextlib.suppress(ValueError):
+        return (urlsplit(url).hostname or "").removesuffix(".")
+    return ""
+
+
+def _is_loopback(name: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(name).is_loopback
+    return name == "localhost" or name.endswith(".localhost")

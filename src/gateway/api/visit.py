@@ -1,0 +1,88 @@
+"""One request from its arrival to its last byte: whose it is, what it may use, and what it has used."""
+
+import functools
+import secrets
+import time
+
+from msgspec.structs import replace
+
+from gateway.api.services import Services
+from gateway.core.calls import Call, Usage
+from gateway.core.embeddings import EmbeddingCall, Embeddings
+from gateway.core.keys import Key
+from gateway.service.admission import admit, prompt_ids
+from gateway.service.catalog import Catalog
+from gateway.service.embeddings import embed
+from gateway.service.generation import Generation
+from gateway.service.meter import Meter
+from gateway.service.model import AnyModel, EmbeddingModel, ServedModel
+from gateway.service.quotas import Ticket
+from gateway.store.responses import ResponseStore
+
+
+class Visit:
+    """The guards give it a key and, on a route that asks a model for something, a ticket."""
+
+    def __init__(self, services: Services) -> None:
+        self.services = services
+        self.id, self.arrival = f"req_{secrets.token_hex(12)}", time.monotonic()
+        self.caller: Key | None = None
+        self.ticket: Ticket | None = None
+        self.meter: Meter | None = None
+        self.status: int | None = None
+        self.error: str | None = None  # its code
+
+    @property
+    def key(self) -> Key:
+        assert self.caller
+        return self.caller
+
+    @functools.cached_property
+    def catalog(self) -> Catalog:
+        whole = self.services.registry.catalog
+        return whole if self.key.models is None else whole.only(self.key.models)
+
+    @property
+    def responses(self) -> ResponseStore:
+        return self.services.state.responses.of(self.key.id)
+
+    async def generation(self, model: ServedModel, call: Call) -> Generation:
+        assert self.ticket
+        held = await self.services.registry.hold(model)
+        async with self.ticket.account.preparing:
+            generation = await admit(held, replace(call, owner=self.key.id))
+        self.ticket.begin(len(generation.choices), generation.usage.prompt_tokens)
+        generation.meter = self._measure(model)
+        generation.meter.advance(generation.usage)
+        return generation
+
+    async def prompt_ids(self, model: ServedModel, call: Call) -> list[int]:
+        assert self.ticket
+        async with self.ticket.account.preparing:
+            return await prompt_ids(model, call)
+
+    async def embeddings(self, model: EmbeddingModel, call: EmbeddingCall) -> Embeddings:
+        assert self.ticket
+        meter = self._measure(model)
+        try:
+            async with self.ticket.account.embedding:
+                result = await embed(model, call, lambda tokens: meter.advance(Usage(prompt_tokens=tokens)))
+        except Exception as error:
+            meter.fail(error)
+            raise
+        meter.outcome = "ok"
+        return result
+
+    def end(self) -> None:
+        if self.ticket:
+            self.ticket.leave()
+        if meter := self.meter:
+            meter.close()
+            self.services.state.ledger.record(self.key.name, meter.model, meter.outcome, meter.usage)
+        elif self.status and self.status >= 400:
+            self.services.metrics.refusals.labels(self.status).inc()
+
+    def _measure(self, model: AnyModel) -> Meter:
+        assert self.ticket
+        self.meter = Meter(model.plan, self.ticket, self.services.metrics, self.arrival)
+        return self.meter

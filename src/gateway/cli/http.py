@@ -1,0 +1,109 @@
+"""The HTTP server: its socket, its clients that stop reading, and its end."""
+
+import asyncio
+import errno
+import ipaddress
+import logging
+import signal
+import socket
+from collections.abc import Awaitable, Callable
+from types import FrameType
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from gateway.core.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+_LAST_WORDS = 5  # seconds for clients to read the errors that end their streams
+
+
+def listen(host: str, port: int, open_to_all: bool) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        if not open_to_all and not ipaddress.ip_address(address[0]).is_loopback:
+            raise LoadError(
+                f"--host {host} would let anyone use the server. Run `gateway keys create NAME`, set GATEWAY_API_KEY, "
+                "or pass --no-auth."
+            )
+        return socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise LoadError(
+                f"port {port} is taken on {host}. Stop what uses it, or choose another with --port."
+            ) from None
+        raise LoadError(f"can't listen on {host}, port {port}: {error}. Check --host and --port.") from None
+
+
+def _protocol(send_timeout: float) -> type[HttpToolsProtocol]:
+    class Protocol(HttpToolsProtocol):
+        """Drops a client that has read nothing for a while, which cancels its request."""
+
+        _watch: asyncio.TimerHandle | None = None
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._expect_progress(None)
+
+        def resume_writing(self) -> None:
+            self._stop_watching()
+            super().resume_writing()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._stop_watching()
+            super().connection_lost(exc)
+
+        def _expect_progress(self, unsent_before: int | None) -> None:
+            unsent = self.transport.get_write_buffer_size()
+            if unsent_before is not None and unsent >= unsent_before:
+                self.transport.abort()
+            else:
+                self._watch = self.loop.call_later(send_timeout, self._expect_progress, unsent)
+
+        def _stop_watching(self) -> None:
+            if self._watch:
+                self._watch.cancel()
+
+    return Protocol
+
+
+class HttpServer(uvicorn.Server):
+    """On SIGTERM it takes no new request, and lets the open ones finish. Ctrl-C, or a second signal, doesn't wait."""
+
+    def __init__(
+        self, app: Any, send_timeout: float, drain_timeout: float, end_requests: Callable[[], Awaitable[None]]
+    ) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                http=_protocol(send_timeout),
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                ws="none",
+                timeout_keep_alive=75,  # longer than the clients' own, or they would reuse a connection as it closes
+            )
+        )
+        self.signals: list[int] = []
+        self._drain_timeout, self._end_requests = drain_timeout, end_requests
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.signals.append(sig)
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        closing, clock = asyncio.create_task(super().shutdown(sockets)), asyncio.get_running_loop().time
+        deadline = clock() + self._drain_timeout
+        if self.signals == [signal.SIGTERM] and (count := len(self.server_state.tasks)):
+            log.info("waiting up to %g s for %d open requests", self._drain_timeout, count)
+        while self.signals == [signal.SIGTERM] and not closing.done() and clock() < deadline:
+            await asyncio.wait([closing], timeout=0.1)
+        await self._end_requests()
+        await asyncio.wait([closing], timeout=_LAST_WORDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.wait([closing], timeout=1)
+        closing.cancel()

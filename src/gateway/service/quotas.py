@@ -1,0 +1,131 @@
+"""Who gets in: each key's limits, and its share of a bounded queue."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+
+from gateway.core.errors import RequestError
+from gateway.core.keys import Key
+
+# Tokenizing and embedding take requests in the order of their arrival. So a key sends only a few there at a time.
+_PREPARED_AT_ONCE, _EMBEDDED_AT_ONCE = 2, 4
+
+
+class RateLimited(RequestError):
+    status = 429
+    code = "rate_limit_exceeded"
+
+    def __init__(self, message: str, wait: float | None) -> None:
+        self.retry_after = None if wait is None else max(1, math.ceil(wait))
+        super().__init__(message if wait is None else f"{message} Try again in {self.retry_after} s.")
+
+
+class Bucket:
+    """Holds a minute's worth, and fills steadily. It can be overdrawn."""
+
+    def __init__(self, limit: int, clock: Callable[[], float]) -> None:
+        self.limit, self._clock = limit, clock
+        self._level, self._at = float(limit), clock()
+
+    @property
+    def level(self) -> float:
+        now = self._clock()
+        self._level, self._at = min(self.limit, self._level + (now - self._at) * self.limit / 60), now
+        return self._level
+
+    def take(self, amount: int) -> None:
+        self._level = self.level - amount
+
+    def seconds_until(self, level: float) -> float:
+        return max(0, level - self.level) * 60 / self.limit
+
+
+class Account:
+    def __init__(self, key: Key, clock: Callable[[], float]) -> None:
+        self.key = key
+        self.requests = Bucket(key.requests_per_minute, clock) if key.requests_per_minute else None
+        self.tokens = Bucket(key.tokens_per_minute, clock) if key.tokens_per_minute else None
+        self.open_requests = self.places = 0
+        self.preparing = asyncio.Semaphore(_PREPARED_AT_ONCE)
+        self.embedding = asyncio.Semaphore(_EMBEDDED_AT_ONCE)
+
+    @property
+    def buckets(self) -> dict[str, Bucket]:
+        return {name: own for name, own in (("requests", self.requests), ("tokens", self.tokens)) if own}
+
+    def check(self, unit: str, amount: int) -> None:
+        if not (bucket := self.buckets.get(unit)):
+            return
+        limit = f"The key {self.key.name!r} may use {bucket.limit} {unit} a minute"
+        if amount > bucket.limit:
+            raise RateLimited(f"{limit}, and this request's input has {amount}. Shorten it.", None)
+        if wait := bucket.seconds_until(amount):
+            raise RateLimited(f"{limit}, and has reached that.", wait)
+
+
+class Quotas:
+    """The queue has a place for each choice that waits or runs.
+
+    When it is full, a key that holds less than an equal share still gets in. So with k keys at once, it never holds
+    more than 1 + 1/2 + … + 1/k times its size, and one request of each.
+    """
+
+    def __init__(self, size: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._size, self._clock = size, clock
+        self._accounts: dict[str, Account] = {}
+        self._present: set[Account] = set()
+        self._places = 0
+
+    def account(self, key: Key) -> Account:
+        if key.id not in self._accounts:
+            self._accounts[key.id] = Account(key, self._clock)
+        return self._accounts[key.id]
+
+    def enter(self, key: Key, places: int = 1) -> "Ticket":
+        """Raises RateLimited, and then the request has cost its key nothing."""
+        account = self.account(key)
+        account.check("requests", 1)
+        account.check("tokens", 1)
+        if key.concurrency and account.open_requests >= key.concurrency:
+            raise RateLimited(f"The key {key.name!r} may have {key.concurrency} requests open at once.", 1)
+        self.resize(account, 0, places)
+        account.open_requests += 1
+        if account.requests:
+            account.requests.take(1)
+        return Ticket(self, account, places)
+
+    def resize(self, account: Account, held: int, wanted: int) -> None:
+        more, share = wanted - held, self._size / len(self._present | {account})
+        is_alone = account.places == held  # a key's only request gets in, however large
+        if more > 0 and self._places + more > self._size and account.places + more > share and not is_alone:
+            raise RateLimited("The server's queue is full.", 1)
+        account.places += more
+        self._places += more
+        (self._present.add if account.places else self._present.discard)(account)
+
+
+class Ticket:
+    """An open request."""
+
+    def __init__(self, quotas: Quotas, account: Account, places: int) -> None:
+        self.account, self._quotas, self._places = account, quotas, places
+
+    def begin(self, choices: int, prompt_tokens: int) -> None:
+        """Once its size is known. Raises RateLimited."""
+        try:
+            self.account.check("tokens", prompt_tokens)
+            self._quotas.resize(self.account, self._places, max(choices, self._places))
+        except RateLimited:
+            if self.account.requests:
+                self.account.requests.take(-1)
+            raise
+        self._places = max(choices, self._places)
+
+    def charge(self, tokens: int) -> None:
+        if self.account.tokens:
+            self.account.tokens.take(tokens)
+
+    def leave(self) -> None:
+        self.account.open_requests -= 1
+        self._quotas.resize(self.account, self._places, 0)
