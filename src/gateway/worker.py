@@ -8,6 +8,7 @@ import queue
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NoReturn, TypeVar
@@ -23,6 +24,8 @@ from gateway.engine.runner import LoadedAdapter
 log = logging.getLogger("gateway.worker")
 
 T = TypeVar("T")
+
+_BEAT = 0.2  # seconds between the signs of life of a long embedding
 
 
 class Link(logging.Handler):
@@ -85,23 +88,31 @@ class Worker:
         gc.freeze()  # or a full collection would walk all of torch and transformers in mid-stream
         link.send(channel.Ready(limits.pages * limits.page_size, graphs))
 
-    def serve(self) -> None:
+    def serve(self) -> NoReturn:
         inbox, engine = self._link.inbox, self.engine
+        live: set[int] = set()
         while True:
-            while not engine.busy or not inbox.empty():
-                match inbox.get():
+            commands = [] if engine.busy else [inbox.get()]
+            for command in commands + [inbox.get() for _ in range(inbox.qsize())]:
+                match command:
                     case channel.Submit(requests, adapter, vocabulary):
                         if vocabulary:
                             engine.grammars.learn(vocabulary)
                         for request in requests:
+                            live.add(request.id)
                             engine.submit(request, adapter)
                     case channel.Cancel(ids):
+                        live.difference_update(ids)
                         for request_id in ids:
                             engine.cancel(request_id)
                     case channel.Inspect(adapters):
                         self._reader.submit(self._inspect, adapters)
-            if events := engine.step():
-                self._link.send(channel.Step(events))
+            events = engine.step() if engine.busy else []
+            live.difference_update(event.request for event in events if event.is_last)
+            running, pool = len(engine.scheduler.running), engine.scheduler.pool
+            held = pool.size - pool.available
+            # Also with no events: the front process takes silence for a hang.
+            self._link.send(channel.Step(events, len(live) - running, running, held / max(pool.size, 1)))
             if any(event.error for event in events):
                 self.check_device()  # better to end than to look healthy and fail every request
 
@@ -123,17 +134,42 @@ class Worker:
         self._link.send(channel.Inspected(results))
 
 
-def serve_embeddings(link: Link, order: channel.LoadEmbedder) -> NoReturn:
-    from gateway.backends.embedding import Embedder
+class EmbeddingWorker:
+    def __init__(self, link: Link, order: channel.LoadEmbedder) -> None:
+        import torch
 
-    embedder = Embedder(order.base, order.hardware)
-    link.send(channel.EmbedderLoaded(embedder.info))
-    while True:
-        if isinstance(command := link.inbox.get(), channel.Embed):
-            try:
-                link.send(embedder.embed(command))
-            except Exception as error:
-                link.send(channel.Failed(_reason(error)))
+        from gateway.backends.embedding import Embedder
+        from gateway.runtime import transfer
+
+        self._link, self._embedder = link, Embedder(order.base, order.hardware)
+        self._check_device = functools.partial(transfer.wait, torch.device(self._embedder.info.device))
+        self._last_beat = 0.0
+        torch.nn.modules.module.register_module_forward_hook(self._beat)  # one lot of texts may take minutes
+        link.send(channel.EmbedderLoaded(self._embedder.info))
+
+    def serve(self) -> NoReturn:
+        while True:
+            if isinstance(command := self._link.inbox.get(), channel.Embed):
+                try:
+                    self._link.send(self._embedder.embed(command))
+                except Exception as error:
+                    self._link.send(channel.Failed(_reason(error)))
+                    self._check_device()
+
+    def _beat(self, *_: object) -> None:
+        if (now := time.monotonic()) - self._last_beat > _BEAT:
+            self._last_beat = now
+            self._link.send(channel.Step([]))
+
+
+def _lacks_memory(error: BaseException | None) -> bool:
+    torch = sys.modules.get("torch")  # importing it may be what has failed
+    kinds = (MemoryError, torch.OutOfMemoryError) if torch else MemoryError
+    while error:
+        if isinstance(error, kinds) or str(error).startswith("not enough memory"):
+            return True
+        error = error.__context__
+    return False
 
 
 def _reason(error: Exception) -> str:
@@ -159,14 +195,17 @@ def main() -> None:
         if isinstance(order := link.inbox.get(), channel.Score):
             link.send(score(order))
             return
-        if isinstance(order, channel.LoadEmbedder):
-            serve_embeddings(link, order)
-        assert isinstance(order, channel.Load)
-        worker = Worker(link, order)
+        assert isinstance(order, channel.Load | channel.LoadEmbedder)
+        worker = Worker(link, order) if isinstance(order, channel.Load) else EmbeddingWorker(link, order)
     except Exception as error:
-        link.send(channel.Failed(_reason(error)))
-    else:
+        link.send(channel.Failed(_reason(error), _lacks_memory(error)))
+        return
+    try:
         worker.serve()
+    except BaseException:  # a panic in a Rust library is no Exception
+        log.exception("the engine failed")
+    finally:
+        os._exit(1)  # an orderly exit would wait for the other threads
 
 
 if __name__ == "__main__":

@@ -87,20 +87,22 @@ def test_a_dead_engine_takes_down_one_model_and_a_killed_server_all(zoo, endless
     with serving(endless, zoo.model("qwen3"), "--quantize", "nf4") as server:
         assert "`model` is required" in server.post("completions", prompt="a").text
         assert "Post to /models/NAME" in server.http.post("/", json={"inputs": "a"}).json()["error"]
-        first, second = sorted(server.engines, key=lambda engine: engine.create_time())
+        first = min(server.engines, key=lambda engine: (engine.create_time(), engine.pid))
         stream = server.client.completions.create(model="llama", **ENDLESS)
         next(stream)
         first.kill()
         with pytest.raises(openai.APIError, match="engine of llama has stopped"):
             list(stream)
         refused = server.post("completions", model="llama", prompt="a", stream=True)
-        assert (refused.status_code, refused.headers["x-should-retry"]) == (503, "false")
+        assert (refused.status_code, refused.json()["error"]["code"]) == (503, "engine_stopped")
         refused = server.post("messages", model="llama", messages=[{"role": "user", "content": "a"}], max_tokens=1)
         assert (refused.status_code, refused.json()["error"]["type"]) == (503, "overloaded_error")
-        assert server.http.get("/health").status_code == 503
+        assert server.http.get("/health").status_code == 200
         assert server.reply("completions", model="qwen3", prompt="a")
+        wait_until(lambda: len(set(server.engines) - {first}) == 2)
+        engines = server.engines
         server.process.kill()
-        wait_until(lambda: gone(second))
+        wait_until(lambda: all(map(gone, engines)))
 
 
 def test_a_key_and_a_cache_smaller_than_the_context(endless):

@@ -5,7 +5,7 @@ import pytest
 from gateway.config.settings import Settings
 from gateway.core.channel import Loaded
 from gateway.core.errors import LoadError
-from gateway.service.memory import grants
+from gateway.service.memory import Grant, NoMemory, grant_again, grants
 
 
 def loaded(device, free, step=0):
@@ -37,3 +37,19 @@ def test_bases_on_one_device_share_what_is_left_after_all_their_weights_and_step
     assert cache_sizes(engines, None) == [900, 3600, 900, 400]
     assert cache_sizes(engines, 0.25) == [250, 1000, 250, 200]
     assert cache_sizes([loaded("cuda:0", 100, 600)], None) == [0]
+
+
+def test_a_base_that_joins_others_leaves_them_their_shares():
+    def cache(device):
+        return grants([loaded(device, 900)], [None], Settings(memory_fraction=1), beside=2)[0].cache_bytes
+
+    assert (cache("cpu"), cache("cuda:0")) == (300, 900)  # on a GPU, they have taken them already
+
+
+def test_a_base_that_is_loaded_again_still_holds_its_context():
+    def grant(free):
+        return grant_again(loaded("cpu", free, 100), Grant(8000, 500), 8000, 744, Settings())
+
+    assert [grant(free) for free in (10**6, 6600, 1700, 1200)] == [(8000, 500), (3000, 500), (1000, 500), (1000, 100)]
+    with pytest.raises(NoMemory):
+        grant(1099)

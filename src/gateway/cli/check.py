@@ -16,7 +16,9 @@ async def check(settings: Settings, verify: bool) -> None:
             raise LoadError(f"{settings.adapters} holds no manifest and no PEFT folder. Add one, or name a model.")
         samples = {}
         bare_bases = [model.bare for model in registry.catalog.models if isinstance(model, ServedModel)]
-        for model in registry.catalog.models:
+        bases = list(dict.fromkeys(model.base for model in registry.catalog.models))
+        # Base by base, for --max-loaded; and the last loaded are still in memory.
+        for model in sorted(registry.catalog.models, key=lambda model: -bases.index(model.base)):
             await registry.try_out(model)
             if verify and isinstance(model, ServedModel) and model not in bare_bases:
                 samples[model] = await verification.sample(await registry.hold(model))

@@ -1,7 +1,7 @@
 """The messages between the front process and an engine's, each behind its length.
 
 Start-up goes Load, Progress…, Loaded, then Allocate, Ready. Caches are sized only when every base is in memory.
-From Loaded on, an Inspect gets an Inspected.
+From Loaded on, an Inspect gets an Inspected. From Ready on, a Step follows each step and each lot of commands.
 
 In place of Load, a process may be sent a Score, which it answers once; or a LoadEmbedder, and then Embeds.
 """
@@ -41,6 +41,10 @@ class Submit(_Message):
 
 class Cancel(_Message):
     requests: list[int]
+
+
+class Ping(_Message):
+    """Asks for a Step, as a sign of life."""
 
 
 class Score(_Message):
@@ -105,13 +109,17 @@ class Inspected(_Message):
 
 class Failed(_Message):
     reason: str
+    lacks_memory: bool = False
 
 
 class Step(_Message):
     events: list[Event]
+    waiting: int = 0  # sequences, after it
+    running: int = 0
+    cache_usage: float = 0
 
 
-Command = Load | Allocate | Inspect | Submit | Cancel | Score | LoadEmbedder | Embed
+Command = Load | Allocate | Inspect | Submit | Cancel | Ping | Score | LoadEmbedder | Embed
 Report = Progress | Log | Loaded | Ready | Inspected | Failed | Step | Scored | EmbedderLoaded | Embedded
 
 LENGTH = struct.Struct("<I")

@@ -16,6 +16,7 @@ from gateway.config.discovery import Named, Source, adapters_directory, from_arg
 from gateway.core.errors import LoadError, RequestError, one_line
 from gateway.core.files import is_adapter
 from gateway.service.background import in_background
+from gateway.service.engine import EngineDown, Postponed
 from gateway.service.memory import NoMemory
 from gateway.service.model import AnyModel
 from gateway.service.plan import NameClash
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 _PAUSE = 0.5  # seconds between looks; so also how long files must lie still
 _SHARE_OF_A_CORE = 0.02  # for looking, however many adapters there are
 _LOADS_AT_ONCE = 4
+_LEAST_DELAY = 2  # seconds between tries, while a model's engine is down
 _HANDOVER = 60  # seconds that a removed model keeps its aliases, while others load
 
 
@@ -35,13 +37,14 @@ class _Entry:
     seen: Sighting
     tried: Sighting | None  # what is served, or has failed, or has been unloaded
     blocked: type[LoadError] | None = None  # if it failed, why; another model may have its name, or the memory
+    retry_at: float = 0  # if it is postponed
     missing_since: float | None = None
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
     def is_outgoing(self) -> bool:
         """What is served under its name is no longer what its files say."""
-        waits = self.blocked is NameClash or self.tried != self.seen or self.lock.locked()
+        waits = self.blocked in (NameClash, Postponed) or self.tried != self.seen or self.lock.locked()
         return waits or self.missing_since is not None
 
 
@@ -104,6 +107,8 @@ class LiveModels:
         async with entry.lock:
             try:
                 self._on_load(await self._registry.put(await in_background(lambda: _read_adapter(source))))
+            except Postponed as error:
+                raise EngineDown(str(error), error.retry_after) from None
             except (LoadError, OSError) as error:
                 raise RequestError(f"The adapter can't be loaded: {error}", "lora_path") from None
             self._registry.errors.pop(name, None)
@@ -158,6 +163,8 @@ class LiveModels:
                 self._entries[name] = entry = entry or _Entry(seen, None)
                 entry.seen, unsettled = seen, True
                 self._registry.errors.pop(name, None)
+            elif entry.blocked is Postponed and now >= entry.retry_at:
+                entry.tried = entry.blocked = None
             elif entry.tried != seen and not seen.being_copied and not entry.lock.locked():
                 entry.tried, unsettled = seen, True
                 tasks.create_task(self._load(name, entry))
@@ -195,6 +202,11 @@ class LiveModels:
                 named = await in_background(entry.seen.source.read)
                 outgoing = {other for other, own in self._entries.items() if own.is_outgoing}
                 model = await self._registry.put(named, outgoing)
+            except Postponed as error:
+                if self._registry.errors.get(name) != str(error):
+                    log.warning("%s: its engine is down, so it is loaded later.", name)
+                self._registry.errors[name] = str(error)
+                entry.blocked, entry.retry_at = Postponed, time.monotonic() + max(error.retry_after, _LEAST_DELAY)
             except Exception as error:
                 log.debug("loading %s failed", name, exc_info=True)
                 self._registry.errors[name] = reason = str(error) if isinstance(error, LoadError) else one_line(error)

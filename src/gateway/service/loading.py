@@ -2,15 +2,16 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 
 from msgspec.structs import replace
 
 from gateway.config.discovery import Named
 from gateway.config.settings import Settings
-from gateway.core.errors import LoadError
+from gateway.core.errors import LoadError, RequestError
 from gateway.core.specs import AdapterInfo
 from gateway.service.background import in_background
+from gateway.service.engine import as_load_error
 from gateway.service.engines import Engines, Running
 from gateway.service.memory import context_length
 from gateway.service.model import AnyModel, Base, Embedder, EmbeddingModel, ServedModel
@@ -21,10 +22,30 @@ from gateway.service.text_setup import TextLoader, TextSetup
 class ModelLoader:
     def __init__(self, settings: Settings, engines: Engines) -> None:
         self._engines, self._planner, self._texts = engines, Planner(settings), TextLoader()
+        self._at_once = settings.max_loaded
 
-    async def load(self, named: list[Named], served: Collection[Plan] = ()) -> list[AnyModel]:
-        """All of them, or a LoadError. `served` are the other models, which stay."""
+    async def load(
+        self,
+        named: list[Named],
+        served: Collection[Plan] = (),
+        check: Callable[[list[AnyModel]], Awaitable[None]] | None = None,
+    ) -> list[AnyModel]:
+        """All of them, or a LoadError. `served` are the other models, which stay.
+
+        `check` gets them in lots, each while its bases are in memory.
+        """
         plans = await in_background(lambda: self._planner.plans(named, served))
+        specs = list(dict.fromkeys(plan.base for plan in plans))
+        size = self._at_once or len(specs) or 1
+        models: dict[str, AnyModel] = {}
+        for start in range(0, len(specs), size):
+            lot = await self._load([plan for plan in plans if plan.base in specs[start : start + size]])
+            if check:
+                await check(lot)
+            models |= {model.plan.name: model for model in lot}
+        return [models[plan.name] for plan in plans]
+
+    async def _load(self, plans: list[Plan]) -> list[AnyModel]:
         bare = {(plan.base, plan.base_name): self._planner.bare_base(plan) for plan in plans if plan.adapter}
         chatting = [plan for plan in plans if not plan.embeds]
         reading = asyncio.create_task(in_background(lambda: self._texts.load([*chatting, *bare.values()])))
@@ -56,7 +77,11 @@ async def _inspect(plans: list[Plan], running: Running) -> dict[str, AdapterInfo
     infos = {}
     for spec, base in running.items():
         if adapters := {plan.name: plan.adapter for plan in plans if plan.adapter and plan.base == spec}:
-            for name, info in zip(adapters, await base.engine.inspect(list(adapters.values())), strict=True):
+            try:
+                found = await base.engine.inspect(list(adapters.values()))
+            except RequestError as error:
+                raise as_load_error(f"can't load {next(iter(adapters))}: {error}", error) from None
+            for name, info in zip(adapters, found, strict=True):
                 if isinstance(info, str):
                     raise LoadError(f"can't load {name}: {info}")
                 infos[name] = info

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 _CPU_FRACTION, _GPU_FRACTION = 0.5, 0.9  # a CPU's memory is shared with all else on the machine
 _LEAST_CONTEXT = 256
 _USUAL_POOL = 4 * 10**9
+_MARGIN = 256  # tokens, for rounding to pages
 
 
 class Grant(NamedTuple):
@@ -24,24 +25,43 @@ class NoMemory(LoadError):
     pass
 
 
-def grants(engines: list[Loaded], largest_adapters: list[int | None], settings: Settings) -> list[Grant]:
+def grants(
+    engines: list[Loaded], largest_adapters: list[int | None], settings: Settings, beside: int = 0
+) -> list[Grant]:
     """For engines in the order of their loading. Those on one device share equally.
 
     `largest_adapters` has the size on disk of each one's; None if it has none, and none can come.
+    `beside` more engines are in memory already. On a CPU, their caches may not have taken their shares yet.
     """
     given = []
     for engine, largest in zip(engines, largest_adapters, strict=True):
         sharing = [other for other in engines if other.info.device == engine.info.device]
+        shares = len(sharing) + (beside if engine.info.device == "cpu" else 0)
         # Their steps may coincide.
-        room = max(0, sharing[-1].free_bytes - sum(other.step_bytes for other in sharing)) // len(sharing)
+        room = max(0, sharing[-1].free_bytes - sum(other.step_bytes for other in sharing)) // shares
         pool = 0
         if largest is not None:  # twice, for float32 widens an adapter
             pool = settings.adapter_bytes or min(max(2 * largest, min(room // 4, _USUAL_POOL)), room // 2)
         if pool > room:
-            raise LoadError(f"not enough memory: --adapter-memory is more than the {room / 1e9:.2f} GB that are free.")
-        share = settings.memory_fraction or (_CPU_FRACTION if engine.info.device == "cpu" else _GPU_FRACTION)
-        given.append(Grant(int((room - pool) * share), pool))
+            raise NoMemory(f"not enough memory: --adapter-memory is more than the {room / 1e9:.2f} GB that are free.")
+        given.append(Grant(int((room - pool) * _fraction(engine, settings)), pool))
     return given
+
+
+def grant_again(engine: Loaded, first: Grant, first_tokens: int, context: int, settings: Settings) -> Grant:
+    """For a base that is loaded anew: what it first had, or less if less is free, but enough for `context` tokens."""
+    room = max(0, engine.free_bytes - engine.step_bytes)
+    least = min(first.cache_bytes, first.cache_bytes * (context + _MARGIN) // max(first_tokens, 1))
+    if least > room:
+        raise NoMemory(
+            f"not enough memory: its cache needs {least / 1e9:.2f} GB, and {room / 1e9:.2f} GB are free. Free some."
+        )
+    pool = min(first.adapter_bytes, room - least)
+    return Grant(min(max(int((room - pool) * _fraction(engine, settings)), least), first.cache_bytes), pool)
+
+
+def _fraction(engine: Loaded, settings: Settings) -> float:
+    return settings.memory_fraction or (_CPU_FRACTION if engine.info.device == "cpu" else _GPU_FRACTION)
 
 
 def context_length(plan: Plan, own: int, cache_tokens: int) -> int:

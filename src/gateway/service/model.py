@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 
 from gateway.core.specs import AdapterInfo, EmbedderInfo, ModelInfo
 from gateway.service.adapter_store import Copy
-from gateway.service.engine_process import EngineProcess
+from gateway.service.engine import Engine
 from gateway.service.plan import Plan
 from gateway.service.text_setup import TextSetup
 
 
 @dataclass(frozen=True, eq=False)
 class Base:
-    """A base model in memory. Its engine ends when the last model on it, and the last request to one, are gone."""
+    """A base model. Its engine ends when the last model on it, and the last request to one, are gone."""
 
-    engine: EngineProcess
+    engine: Engine
     info: ModelInfo
-    cache_tokens: int
+    cache_tokens: int  # when first loaded; later it may be fewer, but never than a model's context
     graphs: bool
 
 
@@ -46,7 +46,7 @@ class ServedModel:
 class Embedder:
     """As `Base`."""
 
-    engine: EngineProcess
+    engine: Engine
     info: EmbedderInfo
 
 

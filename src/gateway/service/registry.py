@@ -9,15 +9,17 @@ from gateway.config.discovery import Named, discover
 from gateway.config.settings import Settings
 from gateway.core.calls import Call, Options
 from gateway.core.embeddings import EmbeddingCall
-from gateway.core.errors import AdapterChanged, LoadError, RequestError, StillLoading
+from gateway.core.errors import AdapterChanged, EngineStopped, LoadError, RequestError, StillLoading
 from gateway.core.specs import AdapterSpec
 from gateway.service.adapter_store import AdapterStore
 from gateway.service.admission import admit
 from gateway.service.background import in_background
 from gateway.service.catalog import Catalog
 from gateway.service.embeddings import embed
-from gateway.service.engines import Engines, ShowProgress, no_progress
+from gateway.service.engine import as_load_error
+from gateway.service.engines import Engines, Launcher, ShowProgress, no_progress
 from gateway.service.loading import ModelLoader
+from gateway.service.local import LocalLauncher
 from gateway.service.model import AnyModel, EmbeddingModel, ServedModel
 from gateway.service.plan import Plan, check_names
 
@@ -26,10 +28,12 @@ _WAIT_FOR_FILES = 60  # seconds
 
 
 class Registry:
-    def __init__(self, settings: Settings, show_progress: ShowProgress = no_progress) -> None:
+    def __init__(
+        self, settings: Settings, show_progress: ShowProgress = no_progress, launcher: Launcher | None = None
+    ) -> None:
         self.settings = settings
         self.errors: dict[str, str] = {}  # by name: why its latest files are not served
-        self.engines, self._store = Engines(settings, show_progress), AdapterStore()
+        self.engines, self._store = Engines(launcher or LocalLauncher(settings, show_progress)), AdapterStore()
         self._loader = ModelLoader(settings, self.engines)
         self._named: dict[str, AnyModel] = {}
         self._lingering: dict[str, AnyModel] = {}  # by an alias that it has lost, and that another may be about to take
@@ -39,8 +43,7 @@ class Registry:
         """Returns when every model can answer, or raises LoadError. Call `close` in both cases."""
         if named := await in_background(lambda: discover(self.settings)):
             await self.engines.expect_one()
-        models = await self._loader.load(named)
-        await asyncio.gather(*map(self.try_out, [model for model in models if model.plan.adapter][:_TRIED_AT_START]))
+        models = await self._loader.load(named, check=self._try_some)
         self._named = {model.plan.name: model for model in models}
         self._publish()
 
@@ -103,7 +106,7 @@ class Registry:
             reason = str(error)
             if isinstance(held, ServedModel) and held.copy and held.plan.adapter:
                 reason = reason.replace(held.copy.spec.path, held.plan.adapter.path)
-            raise LoadError(f"{model.plan.name} can't answer. {reason}") from None
+            raise as_load_error(f"{model.plan.name} can't answer. {reason}", error) from None
 
     async def hold(self, model: ServedModel) -> ServedModel:
         """The model with its adapter's files secured. If those are being replaced, its next version."""
@@ -118,15 +121,27 @@ class Registry:
                     await asyncio.sleep(0.05)
                 model = self.catalog.find(name)
 
-    def check_health(self) -> None:
-        for model in self.catalog.models:
-            model.base.engine.check_running()
+    def check_health(self) -> bool:
+        """Whether no engine is restarting. Raises while the models load at start, and when every engine is down."""
+        engines = {model.base.engine for model in self.catalog.models}
+        refusals = []
+        for engine in engines:
+            try:
+                engine.check_running()
+            except EngineStopped as refusal:
+                refusals.append(refusal.with_traceback(None))
+        if engines and len(refusals) == len(engines):
+            raise refusals.pop()
+        return not refusals and all(status.state != "restarting" for engine in engines for status in engine.statuses())
 
     @property
     def catalog(self) -> Catalog:
         if self._catalog is None:
             raise StillLoading
         return self._catalog
+
+    async def _try_some(self, models: list[AnyModel]) -> None:
+        await asyncio.gather(*map(self.try_out, [model for model in models if model.plan.adapter][:_TRIED_AT_START]))
 
     async def _held(self, model: ServedModel) -> ServedModel:
         spec = model.plan.adapter

@@ -1,0 +1,78 @@
+"""All that the service knows of a base's engine, wherever that runs."""
+
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from gateway.core.channel import Embed, Embedded
+from gateway.core.errors import EngineStopped, LoadError, RequestError
+from gateway.core.generation import Event, GenerationRequest, Vocabulary
+from gateway.core.specs import AdapterInfo, AdapterSpec, EngineStatus
+
+Listener = Callable[[Event | EngineStopped], None]
+
+
+class EngineDown(EngineStopped):
+    """For a while."""
+
+    def __init__(self, message: str, retry_after: int) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after  # seconds
+
+
+class EngineLost(EngineDown):
+    """It went down with this request, which may have been the cause. So the server never sends that again."""
+
+
+class Postponed(LoadError):
+    """A model can't be checked until its engine is back."""
+
+    def __init__(self, message: str, retry_after: int) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+def as_load_error(message: str, cause: RequestError) -> LoadError:
+    if isinstance(cause, EngineDown) and not isinstance(cause, EngineLost):
+        return Postponed(message, cause.retry_after)
+    return LoadError(message)
+
+
+class Engine(Protocol):
+    """`submit`, `inspect` and `embed` wait for an unloaded base, and raise as `check_running` does."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def idle(self) -> bool: ...
+
+    def new_id(self) -> int: ...
+
+    def check_running(self) -> None:
+        """Raises EngineStopped if a request would be refused now. It loads nothing."""
+
+    def submit(
+        self,
+        requests: list[GenerationRequest],
+        adapter: AdapterSpec | None,
+        listener: Listener,
+        vocabulary: Vocabulary | None = None,
+    ) -> None:
+        """Unless it is cancelled, each request ends with a last event or an EngineStopped."""
+
+    def cancel(self, ids: Iterable[int]) -> None:
+        """Does nothing for a request that has ended."""
+
+    async def inspect(self, adapters: list[AdapterSpec]) -> list[AdapterInfo | str]:
+        """For each, what it holds, or why it can't be served."""
+
+    async def embed(self, order: Embed) -> Embedded: ...
+
+    def statuses(self) -> list[EngineStatus]:
+        """One for each replica. It asks none of them."""
+
+    def kill(self) -> None:
+        """For good. Its requests fail."""
+
+    async def close(self) -> None:
+        """`kill`, and waits until its memory is free."""
