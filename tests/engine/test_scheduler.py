@@ -72,7 +72,8 @@ class FakeRunner:
         page, offset = divmod(position, self.limits.page_size)
         long = len(sequence.tokens) > (self.limits.rope_border or 1e9)
         self.expect(long == sequence.long_rope, "the wrong RoPE factors")
-        return (sequence.pages[page], offset), (sequence.request.adapter, long, tuple(sequence.tokens[: position + 1]))
+        content = sequence.request.owner, sequence.request.adapter, long, tuple(sequence.tokens[: position + 1])
+        return (sequence.pages[page], offset), content
 
     def release(self, sequence):
         if sequence.generated < sequence.params.max_tokens and sequence.tokens[-1] != STOP:
@@ -130,11 +131,12 @@ class Traffic(RuleBasedStateMachine):
         score=st.booleans(),
         stops=st.booleans(),
         copies=st.integers(1, 3),
+        owner=st.sampled_from(["", "", "x", "y"]),
     )
-    def submit(self, prompt, max_tokens, adapter, score, stops, copies):
+    def submit(self, prompt, max_tokens, adapter, score, stops, copies, owner):
         params = SamplingParams(max_tokens=max_tokens, score_prompt=score, stop_ids=frozenset([STOP] * stops))
         for _ in range(copies):
-            request = GenerationRequest(next(self.ids), prompt, params, adapter)
+            request = GenerationRequest(next(self.ids), prompt, params, adapter, owner=owner)
             self.open[request.id] = request, list(prompt), []
             self.engine.submit(request, adapter and AdapterSpec(adapter, ""))
 
@@ -187,6 +189,15 @@ class Traffic(RuleBasedStateMachine):
         scheduler.pool.check(page for sequence in scheduler.running for page in sequence.pages)
         scheduled = [sequence.request.id for sequence in (*scheduler.running, *scheduler.waiting)]
         assert sorted([*scheduled, *self.engine.adapters.waiting]) == sorted(self.open)
+
+    @invariant()
+    def each_owner_is_charged_what_it_holds(self):
+        scheduler, held = self.engine.scheduler, {}
+        for sequence in scheduler.running:
+            held.setdefault(sequence.request.owner, set()).update(sequence.pages)
+        charged = {owner: share.pages for owner, share in scheduler._shares._of.items()}
+        assert charged == {owner: len(pages) for owner, pages in held.items()}
+        assert len(scheduler.waiting) == len(list(scheduler.waiting))
 
     @invariant()
     def the_pool_keeps_its_bounds(self):

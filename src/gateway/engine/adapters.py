@@ -1,29 +1,33 @@
 """Which adapters are in memory. A request waits here until its own is, and then keeps it there."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
 
 from gateway.core.errors import LoadError, one_line
 from gateway.core.generation import Event, GenerationRequest
 from gateway.core.specs import AdapterSpec
+from gateway.engine.lines import Lines
 from gateway.engine.runner import LoadedAdapter, Runner
 
 StartLoad = Callable[[AdapterSpec], Future[LoadedAdapter]]
 
 
 class AdapterPool:
-    """Holds at most `slots` adapters and `memory` bytes. One more may be on its way in."""
+    """Holds at most `slots` adapters and `memory` bytes. One more may be on its way in, for owners in turn."""
 
     def __init__(self, runner: Runner, start_load: StartLoad, slots: int, memory: int) -> None:
         self._runner, self._start_load, self._slots, self._memory = runner, start_load, slots, memory
         self.resident: OrderedDict[str, int] = OrderedDict()  # the bytes of each; least recently used first
         self.waiting: dict[int, tuple[GenerationRequest, AdapterSpec]] = {}
-        self._admitted: dict[int, str] = {}
-        self._users: Counter[str] = Counter()
+        self._turns: Lines[int] = Lines()  # those that wait, by owner
+        self._wanted: dict[str, set[int]] = {}  # and by digest
+        self._admitted: dict[int, tuple[GenerationRequest, AdapterSpec]] = {}
+        self._users: dict[str, Lines[int]] = {}
         self._incoming: tuple[str, AdapterSpec, Future[LoadedAdapter]] | None = None
         # While the incoming one has no room, this one takes no new request. Else steady traffic would keep it out.
         self._leaving: str | None = None
+        self._recalled: str | None = None
         self._changed = False
 
     @property
@@ -31,12 +35,20 @@ class AdapterPool:
         return self._changed or bool(self._incoming and self._incoming[2].done() and not self._leaving)
 
     def add(self, request: GenerationRequest, spec: AdapterSpec) -> None:
+        assert request.adapter
         self.waiting[request.id], self._changed = (request, spec), True
+        self._turns.add(request, request.id)
+        self._wanted.setdefault(request.adapter, set()).add(request.id)
 
     def remove(self, request_id: int) -> None:
-        self._changed |= self.waiting.pop(request_id, None) is not None
-        if digest := self._admitted.pop(request_id, None):
-            self._users[digest] -= 1
+        if request_id in self.waiting:
+            self._stop_waiting(request_id)
+            self._changed = True
+        elif request_id in self._admitted:
+            request, _ = self._admitted.pop(request_id)
+            digest = request.adapter
+            assert digest
+            self._users[digest].discard(request)
             if not self._users[digest]:
                 del self._users[digest]
             if digest != self._leaving:
@@ -47,18 +59,41 @@ class AdapterPool:
         """The requests that can run now, and the last events of those whose adapter can't be loaded."""
         self._changed = False
         failed, ready = self._receive(), []
-        for request, spec in list(self.waiting.values()):
-            digest = request.adapter
-            assert digest
-            if digest in self.resident and digest != self._leaving:
-                del self.waiting[request.id]
-                self._admitted[request.id] = digest
-                self._users[digest] += 1
-                self.resident.move_to_end(digest)
-                ready.append(request)
-            elif not self._incoming:
-                self._incoming = digest, spec, self._start_load(spec)
+        if self._recalled != self._leaving:
+            self._recalled = None
+        present = [digest for digest in self.resident if digest in self._wanted and digest != self._leaving]
+        for request_id, digest in sorted((each, own) for own in present for each in self._wanted[own]):
+            request, _ = self._admitted[request_id] = self._stop_waiting(request_id)
+            self._users.setdefault(digest, Lines()).add(request, request_id)
+            self.resident.move_to_end(digest)
+            ready.append(request)
+        if self.waiting and not self._incoming:
+            request, spec = self.waiting[self._turns.take_turn()]
+            assert request.adapter
+            self._incoming = request.adapter, spec, self._start_load(spec)
         return ready, failed
+
+    def in_the_way(self) -> list[int]:
+        """The users of the adapter that has to leave, once, if one owner would wait for all that another has queued."""
+        users, waiting = self._users.get(self._leaving or ""), self._turns.owners
+        if not users or self._recalled == self._leaving or (len(waiting) == 1 and waiting == users.owners):
+            return []
+        self._recalled = self._leaving
+        return list(users)
+
+    def put_back(self, request_id: int) -> None:
+        request, spec = self._admitted[request_id]
+        self.remove(request_id)
+        self.add(request, spec)
+
+    def _stop_waiting(self, request_id: int) -> tuple[GenerationRequest, AdapterSpec]:
+        request, spec = self.waiting.pop(request_id)
+        assert request.adapter
+        self._turns.discard(request)
+        self._wanted[request.adapter].remove(request_id)
+        if not self._wanted[request.adapter]:
+            del self._wanted[request.adapter]
+        return request, spec
 
     def _receive(self) -> list[Event]:
         if not self._incoming or not self._incoming[2].done():
@@ -69,15 +104,15 @@ class AdapterPool:
             if self._make_room(adapter.nbytes):
                 self._runner.install(digest, adapter)
                 self.resident[digest], self._incoming = adapter.nbytes, None
-            elif all(request.adapter != digest for request, _ in self.waiting.values()):
+            elif digest not in self._wanted:
                 self._incoming = self._leaving = None
         except Exception as error:
             self._incoming = None
             reason = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {one_line(error)}"
-            failed = [request_id for request_id, (_, own) in self.waiting.items() if own == spec]
-            return [
-                Event(self.waiting.pop(each)[0].id, error=f"The adapter can't be loaded: {reason}") for each in failed
-            ]
+            failed = [each for each in sorted(self._wanted.get(digest, ())) if self.waiting[each][1] == spec]
+            for request_id in failed:
+                self._stop_waiting(request_id)
+            return [Event(request_id, error=f"The adapter can't be loaded: {reason}") for request_id in failed]
         return []
 
     def _make_room(self, size: int) -> bool:

@@ -7,6 +7,7 @@ from gateway.core.generation import Event, GenerationRequest
 from gateway.core.specs import AdapterSpec
 from gateway.engine.adapters import AdapterPool
 from gateway.engine.grammars import GrammarPool
+from gateway.engine.guide import Guide
 from gateway.engine.runner import Limits, Outcome, Runner
 from gateway.engine.scheduler import Scheduler
 from gateway.engine.sequence import Chunk
@@ -18,6 +19,9 @@ class Engine:
     def __init__(self, runner: Runner, limits: Limits, adapters: AdapterPool, grammars: GrammarPool) -> None:
         self.scheduler, self.adapters, self.grammars = Scheduler(limits, runner.release), adapters, grammars
         self._runner = runner
+        # A request waits for its grammar, then for its adapter, then for a place. These keep what the next wait needs.
+        self._specs: dict[int, AdapterSpec | None] = {}
+        self._guides: dict[int, Guide | None] = {}
 
     @property
     def busy(self) -> bool:
@@ -28,16 +32,17 @@ class Engine:
 
     def submit(self, request: GenerationRequest, adapter: AdapterSpec | None = None) -> None:
         if request.grammar:
-            self.grammars.prepare(request.id, request.grammar)
-        if adapter:
-            self.adapters.add(request, adapter)
+            self.grammars.add(request)
+            self._specs[request.id] = adapter
         else:
-            self._enqueue(request)
+            self._enqueue(request, adapter, None)
 
     def cancel(self, request_id: int) -> None:
         self.scheduler.remove(request_id)
         self.adapters.remove(request_id)
         self.grammars.remove(request_id)
+        self._specs.pop(request_id, None)
+        self._guides.pop(request_id, None)
 
     def step(self) -> list[Event]:
         events = self._take_in()
@@ -51,19 +56,25 @@ class Engine:
 
     def _take_in(self) -> list[Event]:
         """Schedules the requests whose adapter and grammar have come. Returns the ends of those whose never will."""
-        loaded, failed = self.adapters.advance() if self.adapters.has_news else ([], [])
-        for request in loaded:
-            self._enqueue(request)
         compiled, refused = self.grammars.advance()
         for request, guide in compiled:
-            self.scheduler.add(request, guide)
-        return failed + refused
+            self._enqueue(request, self._specs.pop(request.id), guide)
+        if not self.adapters.has_news:
+            return refused
+        loaded, failed = self.adapters.advance()
+        for request in loaded:
+            self.scheduler.add(request, self._guides.pop(request.id))
+        for sequence in self.scheduler.recall(self.adapters.in_the_way()):
+            self.adapters.put_back(sequence.request.id)
+            self._guides[sequence.request.id] = sequence.guide
+        return refused + failed
 
-    def _enqueue(self, request: GenerationRequest) -> None:
-        if request.grammar:
-            self.grammars.add(request)
+    def _enqueue(self, request: GenerationRequest, adapter: AdapterSpec | None, guide: Guide | None) -> None:
+        if adapter:
+            self.adapters.add(request, adapter)
+            self._guides[request.id] = guide
         else:
-            self.scheduler.add(request)
+            self.scheduler.add(request, guide)
 
     def _run(self, chunks: list[Chunk]) -> list[Outcome]:
         try:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -10,58 +10,87 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from gateway.core.errors import one_line
 from gateway.core.generation import Event, GenerationRequest, Grammar, Vocabularies, Vocabulary
 from gateway.engine.guide import Guide
+from gateway.engine.lines import Lines
 
 Compiled = tuple[LLMatcher, int]  # with its end token
 Start = Callable[[Callable[[], Compiled]], Future[Compiled]]
 
 _KEPT = 64
+_STARTED = 4  # enough to keep the thread busy through a step; a newcomer waits for no more than these
 
 
 class GrammarPool:
-    """`start` runs a job away from the steps, one at a time."""
+    """`start` runs a job away from the steps, one at a time. Owners' grammars are started in turn."""
 
     def __init__(self, start: Start) -> None:
         self._start, self._vocabularies = start, Vocabularies()
         self._cache: OrderedDict[Grammar, Future[Compiled]] = OrderedDict()  # least recently used first
-        self._futures: dict[int, Future[Compiled]] = {}
+        self._compiling: dict[Grammar, Future[Compiled]] = {}
         self._waiting: dict[int, GenerationRequest] = {}
+        self._wanted: dict[Grammar, dict[int, GenerationRequest]] = {}  # the same requests
+        self._unstarted: Lines[tuple[Grammar, Vocabulary]] = Lines()
         self._tokenizer = functools.lru_cache(4)(_tokenizer)
 
     @property
     def has_news(self) -> bool:
-        return any(self._futures[request_id].done() for request_id in self._waiting)
+        return self._can_start or any(future.done() for future in self._compiling.values())
+
+    @property
+    def _can_start(self) -> bool:
+        return bool(self._unstarted) and len(self._compiling) < _STARTED
 
     def learn(self, vocabulary: Vocabulary) -> None:
         self._vocabularies.add(vocabulary)
 
-    def prepare(self, request_id: int, grammar: Grammar) -> None:
-        if grammar not in self._cache:
-            vocabulary = self._vocabularies[grammar.vocabulary]
-            self._cache[grammar] = self._start(lambda: _compile(self._tokenizer(vocabulary), grammar.lark))
-        self._cache.move_to_end(grammar)
-        self._futures[request_id] = self._cache[grammar]
-        if len(self._cache) > _KEPT:
-            self._cache.popitem(last=False)
-
     def add(self, request: GenerationRequest) -> None:
-        """After `prepare`, once it waits for nothing else."""
-        self._waiting[request.id] = request
+        grammar = request.grammar
+        assert grammar
+        if grammar in self._cache:
+            self._compiling[grammar] = self._cache.pop(grammar)
+        elif grammar not in self._compiling:
+            self._unstarted.add(request, (grammar, self._vocabularies[grammar.vocabulary]))
+        self._waiting[request.id] = self._wanted.setdefault(grammar, {})[request.id] = request
 
     def remove(self, request_id: int) -> None:
-        self._waiting.pop(request_id, None)
-        self._futures.pop(request_id, None)
+        if request := self._waiting.pop(request_id, None):
+            assert request.grammar
+            self._unstarted.discard(request)
+            del self._wanted[request.grammar][request_id]
+            if not self._wanted[request.grammar]:
+                del self._wanted[request.grammar]
 
     def advance(self) -> tuple[list[tuple[GenerationRequest, Guide]], list[Event]]:
         """The requests that can run now, and the last events of those whose grammar can't be compiled."""
         ready, failed = [], []
-        for request in [request for request in self._waiting.values() if self._futures[request.id].done()]:
-            try:
-                matcher, end = self._futures[request.id].result()
-                ready.append((request, Guide(matcher.deep_copy(), end, request.params.stop_ids)))
-            except Exception as error:
-                failed.append(Event(request.id, error=f"The reply's format can't be compiled: {one_line(error)}"))
-            self.remove(request.id)
+        for grammar in self._compiled():
+            future = self._cache[grammar] = self._compiling.pop(grammar)
+            if len(self._cache) > _KEPT:
+                self._cache.popitem(last=False)
+            for request in list(self._wanted.get(grammar, {}).values()):
+                try:
+                    matcher, end = future.result()
+                    ready.append((request, Guide(matcher.deep_copy(), end, request.params.stop_ids)))
+                except Exception as error:
+                    failed.append(Event(request.id, error=f"The reply's format can't be compiled: {one_line(error)}"))
+                self.remove(request.id)
         return ready, failed
+
+    def _compiled(self) -> Iterator[Grammar]:
+        """Starts more as the caller takes these out."""
+        while self.has_news:
+            yield from [grammar for grammar, future in self._compiling.items() if future.done()]
+            if self._can_start:
+                grammar, vocabulary = self._unstarted.take_turn()
+                for request in self._wanted[grammar].values():
+                    self._unstarted.discard(request)
+                self._compiling[grammar] = self._start(functools.partial(self._compile, vocabulary, grammar.lark))
+
+    def _compile(self, vocabulary: Vocabulary, lark: str) -> Compiled:
+        tokenizer = self._tokenizer(vocabulary)
+        matcher = LLMatcher(tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        return matcher, tokenizer.eos_token
 
 
 class _Tokens:
@@ -78,10 +107,3 @@ class _Tokens:
 
 def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)))
-
-
-def _compile(tokenizer: LLTokenizer, lark: str) -> Compiled:
-    matcher = LLMatcher(tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    if matcher.is_error():
-        raise ValueError(matcher.get_error())
-    return matcher, tokenizer.eos_token

@@ -40,9 +40,16 @@ class PagePool:
             pages.append(self._page_of[key])
         return pages
 
+    def holders(self, page: int) -> int:
+        return self._holders.get(page, 0)
+
+    def cost(self, fresh: int, shared: Sequence[int]) -> int:
+        """How many available pages `take` would use."""
+        return fresh + sum(page in self._idle for page in shared)
+
     def take(self, fresh: int, shared: Sequence[int] = ()) -> list[int] | None:
         """Holds the `shared` pages and `fresh` more; or none, if there are too few."""
-        if fresh + sum(page in self._idle for page in shared) > self.available:
+        if self.cost(fresh, shared) > self.available:
             return None
         for page in shared:
             self._idle.pop(page, None)

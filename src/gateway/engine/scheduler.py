@@ -1,21 +1,26 @@
-"""Continuous batching: one token budget a step, shared by decodes and prefill chunks, oldest sequence first."""
+"""Continuous batching: one token budget a step, for the decodes and then for prefill chunks, with owners in turn."""
 
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from gateway.core.generation import Event, GenerationRequest
 from gateway.engine.guide import Guide
+from gateway.engine.lines import Lines
 from gateway.engine.pages import PagePool
 from gateway.engine.runner import Limits, Outcome
 from gateway.engine.sequence import Chunk, Sequence
+from gateway.engine.shares import Shares
 
 
 class Scheduler:
     def __init__(self, limits: Limits, on_release: Callable[[Sequence], None]) -> None:
         self.limits = limits
         self.pool = PagePool(limits.pages)
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # in order of admission, so only the last can be in mid-prefill
+        self.waiting: Lines[Sequence] = Lines()
+        self.running: list[Sequence] = []  # in order of admission
+        self._places = min(limits.step_sequences, limits.step_tokens)
+        self._shares = Shares(self.pool, self._places)
+        # By owner, in the order of their turns. One each, so that its next sequence finds this one's pages.
+        self._prefilling: dict[str, Sequence] = {}
         self._live: dict[int, Sequence] = {}
         self._on_release = on_release
 
@@ -25,7 +30,7 @@ class Scheduler:
         sequence = self._live[request.id] = Sequence(request, guide)
         if self._crosses_rope_border(sequence):
             sequence.use_long_rope()
-        self.waiting.append(sequence)
+        self.waiting.add(request, sequence)
 
     def remove(self, request_id: int) -> None:
         if (sequence := self._live.pop(request_id, None)) is None:
@@ -33,21 +38,30 @@ class Scheduler:
         if sequence.pages:
             self._evict(sequence)
         else:
-            self.waiting.remove(sequence)
+            self.waiting.discard(sequence.request)
+
+    def recall(self, request_ids: Iterable[int]) -> list[Sequence]:
+        """Gives back those that haven't started, but for each owner's first, which is now its next to start."""
+        recalled, spared = [], set()
+        for sequence in [self._live[request_id] for request_id in request_ids]:
+            request = sequence.request
+            if sequence.cached_tokens is not None:
+                continue
+            if request.owner in spared:
+                self.remove(request.id)
+                recalled.append(sequence)
+            else:
+                spared.add(request.owner)
+                self.waiting.add(request, sequence, in_front=True)
+        return recalled
 
     def schedule(self) -> list[Chunk]:
-        chunks: list[Chunk] = []
-        budget = self.limits.step_tokens
-        while budget and (len(chunks) < len(self.running) or self._admit()):
-            sequence = self.running[len(chunks)]
-            if not self._grow(sequence):
-                self._preempt(self.running[-1])
-                continue
-            chunk = Chunk(sequence, sequence.computed, min(len(sequence.tokens), sequence.computed + budget))
-            self._publish(chunk)
-            chunks.append(chunk)
-            budget -= chunk.end - chunk.start
-        return chunks
+        # All preemption comes first: a chunk offers its pages to others, so it has to run.
+        self._grow()
+        self._make_way()
+        prefilling = self._prefilling.values()
+        chunks = [self._chunk(sequence, 1) for sequence in self.running if sequence not in prefilling]
+        return chunks + self._prefills(self.limits.step_tokens - len(chunks))
 
     def commit(self, chunk: Chunk, outcome: Outcome) -> Event | None:
         sequence = chunk.sequence
@@ -71,43 +85,87 @@ class Scheduler:
             self._preempt(sequence)
         return event
 
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self.limits.step_sequences:
-            return False
-        sequence, size = self.waiting[0], self.limits.page_size
+    def _grow(self) -> None:
+        for sequence in self.running[:]:
+            while sequence.pages and not self._reserve(sequence, len(sequence.tokens)):
+                self._preempt(self._shares.most_dispensable() or self.running[-1])
+
+    def _reserve(self, sequence: Sequence, tokens: int) -> bool:
+        missing = self._pages_for(tokens) - len(sequence.pages)
+        return missing <= 0 or self._shares.take(sequence, missing, [])
+
+    def _make_way(self) -> None:
+        """Lets in one sequence a step at the expense of owners that have more."""
+        if (sequence := self._next()) and self._shares.has_rivals(sequence.request.owner):
+            for victim in self._shares.giving_way(sequence.request.owner, self.pool.cost(*self._needs(sequence))):
+                self._preempt(victim)
+            self._admit(sequence)
+
+    def _prefills(self, budget: int) -> list[Chunk]:
+        """The owner whose turn it is has the budget for as long as it can use it."""
+        chunks, owner = [], None
+        while budget:
+            while (sequence := self._next()) and self._admit(sequence):
+                pass
+            if not self._prefilling:
+                break
+            if owner is None or owner not in self._prefilling:
+                owner = next(iter(self._prefilling))
+            chunk = self._chunk(self._prefilling.pop(owner), budget)
+            if not chunk.is_last:
+                self._prefilling[owner] = chunk.sequence
+            chunks.append(chunk)
+            budget -= chunk.end - chunk.start
+        return chunks
+
+    def _next(self) -> Sequence | None:
+        """Nobody overtakes it if it doesn't fit, or a long prompt would never run."""
+        owner = self._shares.poorest(owner for owner in self.waiting.owners if owner not in self._prefilling)
+        return None if owner is None else self.waiting.first(owner)
+
+    def _needs(self, sequence: Sequence) -> tuple[int, list[int]]:
+        """Fresh and cached pages for the whole prompt at once: a prefill that had to stop halfway would be wasted."""
+        size = self.limits.page_size
         shared = self.pool.find(sequence.key(page, size) for page in range(sequence.reusable // size))
-        # Pages for the whole prompt at once: a prefill that had to stop halfway would be wasted.
-        pages = self.pool.take(self._pages_for(len(sequence.tokens)) - len(shared), shared)
-        if pages is None:
+        return self._pages_for(len(sequence.tokens)) - len(shared), shared
+
+    def _admit(self, sequence: Sequence) -> bool:
+        if len(self.running) >= self._places:
             return False
-        sequence.pages, sequence.computed = pages, len(shared) * size
+        fresh, shared = self._needs(sequence)
+        if not self._shares.take(sequence, fresh, shared):
+            return False
+        sequence.computed = len(shared) * self.limits.page_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        self.running.append(self.waiting.popleft())
+        self.waiting.end_turn(sequence.request.owner)
+        self.waiting.discard(sequence.request)
+        self.running.append(sequence)
+        self._prefilling[sequence.request.owner] = sequence
         return True
 
-    def _grow(self, sequence: Sequence) -> bool:
-        if missing := self._pages_for(len(sequence.tokens)) - len(sequence.pages):
-            if (pages := self.pool.take(missing)) is None:
-                return False
-            sequence.pages += pages
-        return True
-
-    def _publish(self, chunk: Chunk) -> None:
+    def _chunk(self, sequence: Sequence, budget: int) -> Chunk:
         """Offers pages before the step fills them, so that requests which arrive together compute a prefix once."""
+        chunk = Chunk(sequence, sequence.computed, min(len(sequence.tokens), sequence.computed + budget))
+        self._publish(sequence, chunk.start, chunk.end)
+        return chunk
+
+    def _publish(self, sequence: Sequence, start: int, end: int) -> None:
         if self.limits.shares_prefixes:
             size = self.limits.page_size
-            for page in range(chunk.start // size, chunk.end // size):
-                self.pool.publish(chunk.sequence.pages[page], chunk.sequence.key(page, size))
+            for page in range(start // size, end // size):
+                self.pool.publish(sequence.pages[page], sequence.key(page, size))
 
     def _preempt(self, sequence: Sequence) -> None:
         self._evict(sequence)
-        self.waiting.appendleft(sequence)
+        self.waiting.add(sequence.request, sequence, in_front=True)
 
     def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        if self._prefilling.get(sequence.request.owner) is sequence:
+            del self._prefilling[sequence.request.owner]
+        self._shares.release(sequence)
+        sequence.computed = 0
         self._on_release(sequence)
 
     def _crosses_rope_border(self, sequence: Sequence) -> bool:

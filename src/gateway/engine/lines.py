@@ -1,0 +1,53 @@
+"""A line for each owner, so that one's flood stands in nobody else's way."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, KeysView
+from typing import Generic, TypeVar
+
+from gateway.core.generation import GenerationRequest
+
+T = TypeVar("T")
+
+
+class Lines(Generic[T]):
+    """Holds one item for each request. Nothing but iterating takes longer in a longer line."""
+
+    def __init__(self) -> None:
+        self._lines: OrderedDict[str, OrderedDict[int, T]] = OrderedDict()
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[T]:
+        return (item for line in self._lines.values() for item in line.values())
+
+    @property
+    def owners(self) -> KeysView[str]:
+        """In the order of their turns."""
+        return self._lines.keys()
+
+    def first(self, owner: str) -> T:
+        return next(iter(self._lines[owner].values()))
+
+    def take_turn(self) -> T:
+        """The first item of the owner whose turn it is. It stays in its line."""
+        owner = next(iter(self._lines))
+        self.end_turn(owner)
+        return self.first(owner)
+
+    def end_turn(self, owner: str) -> None:
+        self._lines.move_to_end(owner)
+
+    def add(self, request: GenerationRequest, item: T, in_front: bool = False) -> None:
+        line = self._lines.setdefault(request.owner, OrderedDict())
+        self._length += request.id not in line
+        line[request.id] = item
+        line.move_to_end(request.id, last=not in_front)
+
+    def discard(self, request: GenerationRequest) -> None:
+        if request.id in (line := self._lines.get(request.owner, OrderedDict())):
+            del line[request.id]
+            self._length -= 1
+            if not line:
+                del self._lines[request.owner]
