@@ -39,6 +39,15 @@ def test_through_triton_with_and_without_graphs(zoo, name, dtype, quantize, tole
         assert replayed.logprobs == pytest.approx(result.logprobs, abs=tolerance / 4)
 
 
+def test_drafts_through_triton_between_graphs(zoo):
+    engine = LocalEngine(zoo.model("mistral"), (), "triton", DEVICE, dtype="float32")
+    assert engine.runner.capture()
+    plain = engine.generate([7] * 12, max_tokens=8, logit_bias={7: 100})
+    drafted = engine.restart(speculation=True).generate([7] * 12, max_tokens=8, logit_bias={7: 100})
+    assert engine.steps < 8
+    assert drafted.logprobs == pytest.approx(plain.logprobs, abs=EXACT)
+
+
 @pytest.fixture
 def recorded(zoo, monkeypatch):
     """The C kernels' recordings hold addresses and nothing else, just as a graph does."""

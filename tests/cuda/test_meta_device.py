@@ -1,5 +1,7 @@
 """Whole steps at full size on `meta` tensors: no tensor on the wrong device, and no wait but the one at the end."""
 
+import dataclasses
+
 import pytest
 import torch
 from llguidance import LLMatcher, LLTokenizer
@@ -40,15 +42,18 @@ def guide():
 
 def generate(runner, limits):
     """Returns the number of steps."""
-    scheduler, steps = Scheduler(limits, runner.release), 0
+    scheduler, steps, guesses = Scheduler(dataclasses.replace(limits, speculation=True), runner.release), 0, 0
     for index, options in enumerate(EVERY_OPTION):
-        params = SamplingParams(max_tokens=3, **options)
+        params = SamplingParams(max_tokens=9, **options)
         request = GenerationRequest(index, [index] * (1 + 900 * index), params, "tuned" if index % 2 else None)
         scheduler.add(request, guide() if index in (1, 2) else None)
     while chunks := scheduler.schedule():
         for chunk, outcome in zip(chunks, runner.run(chunks), strict=True):
             scheduler.commit(chunk, outcome)
+        scheduler.drafter.note(chunks, 1)
+        guesses += sum(len(chunk.guesses) for chunk in chunks)
         steps += 1
+    assert guesses
     return steps
 
 

@@ -41,7 +41,7 @@ class FakeRunner:
         del self.adapters[digest]
 
     def run(self, chunks):
-        self.expect(sum(chunk.end - chunk.start for chunk in chunks) <= self.limits.step_tokens, "over the budget")
+        self.expect(sum(chunk.rows for chunk in chunks) <= self.limits.step_tokens, "over the budget")
         self.expect(len(chunks) <= self.limits.step_sequences, "too many sequences")
         if self.fail_step:
             raise RuntimeError("injected")
@@ -49,8 +49,8 @@ class FakeRunner:
         for chunk in chunks:
             self.expect(chunk.start < chunk.end, "an empty chunk")
             self.expect(chunk.sequence.request.adapter in (None, *self.adapters), "its adapter is not in memory")
-            for position in range(chunk.start, chunk.end):
-                address, content = self.entry(chunk.sequence, position)
+            for position in range(chunk.start, chunk.start + chunk.rows):
+                address, content = self.entry(chunk, position)
                 self.expect(address not in written, "two writers")
                 written.add(address)
                 self.memory[address] = content
@@ -58,21 +58,26 @@ class FakeRunner:
 
     def outcome(self, chunk):
         sequence = chunk.sequence
-        for position in range(chunk.end):
-            address, content = self.entry(sequence, position)
+        for position in range(chunk.start + chunk.rows):
+            address, content = self.entry(chunk, position)
             self.expect(self.memory.get(address) == content, "read another's page, or an unwritten one")
         if sequence.request.id == self.fail_request:
             return Outcome(error="injected")
         scored = [position for position in sequence.unscored if position < chunk.end]
         self.expect(all(position >= chunk.start for position in scored), "skipped a position to be scored")
         token = next_token(sequence.tokens) if chunk.samples else None
-        return Outcome(token, prompt_logprobs=[Logprobs(position, []) for position in scored])
+        following = [Outcome(next_token(guess.tokens)) for guess in chunk.guesses]
+        if following:
+            event(f"a draft began with the right token: {token == chunk.guesses[0].draft[0]}")
+        return Outcome(token, prompt_logprobs=[Logprobs(position, []) for position in scored], following=following)
 
-    def entry(self, sequence, position):
+    def entry(self, chunk, position):
+        sequence = chunk.sequence
+        tokens = (chunk.guesses[-1] if chunk.guesses else sequence).tokens
         page, offset = divmod(position, self.limits.page_size)
-        long = len(sequence.tokens) > (self.limits.rope_border or 1e9)
+        long = len(tokens) > (self.limits.rope_border or 1e9)
         self.expect(long == sequence.long_rope, "the wrong RoPE factors")
-        content = sequence.request.owner, sequence.request.adapter, long, tuple(sequence.tokens[: position + 1])
+        content = sequence.request.owner, sequence.request.adapter, long, tuple(tokens[: position + 1])
         return (sequence.pages[page], offset), content
 
     def release(self, sequence):
@@ -111,6 +116,7 @@ class Traffic(RuleBasedStateMachine):
         step_sequences=st.integers(1, 6),
         rope_border=st.none() | st.integers(3, 12),
         slots=st.integers(1, 3),
+        speculation=st.booleans(),
     )
     def start(self, page_size, tokens, slots, **limits):
         self.runner = FakeRunner(Limits(pages=-(-tokens // page_size), page_size=page_size, **limits))
@@ -120,8 +126,9 @@ class Traffic(RuleBasedStateMachine):
             self.runner.limits,
             AdapterPool(self.runner, self.loader.start, slots, POOL_BYTES),
             GrammarPool(None),
+            itertools.count().__next__,
         )
-        self.ids, self.open = itertools.count(), {}
+        self.ids, self.open, self.ended = itertools.count(), {}, []
         logging.disable(logging.ERROR)
 
     @rule(
@@ -139,6 +146,13 @@ class Traffic(RuleBasedStateMachine):
             request = GenerationRequest(next(self.ids), prompt, params, adapter, owner=owner)
             self.open[request.id] = request, list(prompt), []
             self.engine.submit(request, adapter and AdapterSpec(adapter, ""))
+
+    @precondition(lambda self: self.ended)
+    @rule(data=st.data())
+    def follow_up(self, data):
+        """Looks for the pages that an earlier reply has left."""
+        request, tokens = data.draw(st.sampled_from(self.ended))
+        self.submit(tokens[:14], 2, request.adapter, False, False, 1, request.owner)
 
     @rule()
     def finish_loading(self):
@@ -178,6 +192,7 @@ class Traffic(RuleBasedStateMachine):
             assert reported.finish != "length" or generated == request.params.max_tokens
             assert generated <= request.params.max_tokens
         if reported.finish:
+            self.ended.append((request, tokens))
             assert scores == list(range(len(request.prompt) - 1) if request.params.score_prompt else [])
         if reported.is_last:
             del self.open[request.id]

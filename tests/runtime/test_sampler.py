@@ -4,9 +4,14 @@ import transformers
 
 from gateway.core.generation import GenerationRequest, SamplingParams
 from gateway.engine.sequence import Sequence
-from gateway.runtime import sampler
+from gateway.runtime import draws, sampler
 
 DRAWS = 4000
+
+
+@pytest.fixture(autouse=True, params=["on_host", "on_device"])
+def each_way(request, monkeypatch):
+    monkeypatch.setattr(draws, "on_host", getattr(draws, request.param))
 
 
 def sample(logits, sequences):
@@ -34,7 +39,7 @@ def random_logits(size, spread):
         (2, {"top_k": 20, "top_p": 0.6}),
         (2, {"min_p": 0.1, "temperature": 2.0}),
         (2, {"top_k": 30, "top_p": 0.9, "min_p": 0.2, "repetition_penalty": 3.0}),
-        (0.2, {"top_p": 0.6}),  # more tokens than the first selection holds
+        (0.2, {"top_p": 0.6}),  # a flat row, with most tokens in the nucleus
         (0.2, {"top_k": 400, "top_p": 0.9}),
     ],
 )
@@ -77,6 +82,16 @@ def test_a_row_is_drawn_the_same_beside_any_others():
     kinds = [{}, {"temperature": 0}, {"top_p": 0.95}, {"top_p": 0.1}, {"top_k": 700}, {"logit_bias": {3: 9}}]
     rows = [sequence(seed=seed, **kind) for seed in range(10) for kind in kinds]
     assert sample(logits.expand(len(rows), -1), rows) == [sample(logits, [row])[0] for row in rows]
+
+
+@pytest.mark.parametrize("params", [{}, {"top_p": 0.9}, {"top_k": 9}, {"min_p": 0.1}, {"temperature": 1e300}])
+def test_odd_rows_give_a_valid_id_and_barred_tokens_never_come(params):
+    logits = torch.full((4, 600), -torch.inf)
+    logits[1], logits[2, 5], logits[3, [300, 599]] = torch.nan, torch.inf, 0
+    for seed in range(20):
+        tokens = sample(logits, [sequence(seed=seed, **params)] * 4)
+        assert all(0 <= token < 600 for token in tokens)
+        assert tokens[3] in (300, 599)
 
 
 def test_each_position_draws_anew():

@@ -75,8 +75,9 @@ class LocalEngine:
         self.restart()
 
     def restart(self, **limits):
-        """With an empty prefix cache, and these limits lowered."""
-        self.engine = Engine(self.runner, dataclasses.replace(self._limits, **limits), self.pool, grammar_pool())
+        """With an empty prefix cache, and these limits changed. Steps all take the same time, so drafts are free."""
+        limits = dataclasses.replace(self._limits, **{"speculation": False} | limits)
+        self.engine = Engine(self.runner, limits, self.pool, grammar_pool(), itertools.count().__next__)
         return self
 
     def request(self, prompt, adapter=None, grammar=None, **params):
@@ -87,7 +88,9 @@ class LocalEngine:
         results = {request.id: Result() for request in requests}
         for request in requests:
             self.engine.submit(request, request.adapter and spec_of(Path(request.adapter)))
+        self.steps = 0
         while self.engine.busy:
+            self.steps += 1
             for event in self.engine.step():
                 result = results[event.request]
                 result.logprobs += [entry.chosen for entry in (*event.prompt_logprobs, event.logprobs) if entry]

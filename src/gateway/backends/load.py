@@ -106,7 +106,7 @@ def _load_decoder(base: _Base, hardware: Hardware, on_progress: OnProgress) -> B
         vocab_size=decoder.shape.vocab_size,
         context_length=decoder.shape.context_length,
     )
-    return Backend(DecoderRunner(decoder), CheckedLoader(LoraLoader(decoder, base.config)), info)
+    return Backend(DecoderRunner(decoder, hardware.speculation), CheckedLoader(LoraLoader(decoder, base.config)), info)
 
 
 def _transformers_model(base: _Base) -> tuple[Model, torch.dtype]:

@@ -61,7 +61,7 @@ class Logprobs(Struct, frozen=True, array_like=True):
 
 
 class Event(Struct, omit_defaults=True):
-    """What one step brought for one request."""
+    """At most one token of one request. A step may bring several such, in order."""
 
     request: int
     token: int | None = None

@@ -1,6 +1,8 @@
 """The step: schedule, run, commit."""
 
 import logging
+import time
+from collections.abc import Callable
 
 from gateway.core.errors import one_line
 from gateway.core.generation import Event, GenerationRequest
@@ -16,9 +18,16 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, runner: Runner, limits: Limits, adapters: AdapterPool, grammars: GrammarPool) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        limits: Limits,
+        adapters: AdapterPool,
+        grammars: GrammarPool,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
         self.scheduler, self.adapters, self.grammars = Scheduler(limits, runner.release), adapters, grammars
-        self._runner = runner
+        self._runner, self._clock = runner, clock
         # A request waits for its grammar, then for its adapter, then for a place. These keep what the next wait needs.
         self._specs: dict[int, AdapterSpec | None] = {}
         self._guides: dict[int, Guide | None] = {}
@@ -46,9 +55,12 @@ class Engine:
 
     def step(self) -> list[Event]:
         events = self._take_in()
-        chunks = self.scheduler.schedule()
-        outcomes = self._run(chunks) if chunks else []
-        events += [event for done in zip(chunks, outcomes, strict=True) if (event := self.scheduler.commit(*done))]
+        started = self._clock()
+        if chunks := self.scheduler.schedule():
+            outcomes = self._run(chunks)
+            if not outcomes[0].error:
+                self.scheduler.drafter.note(chunks, self._clock() - started)
+            events += [event for done in zip(chunks, outcomes, strict=True) for event in self.scheduler.commit(*done)]
         for event in events:
             if event.is_last:
                 self.cancel(event.request)

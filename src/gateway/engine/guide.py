@@ -1,5 +1,7 @@
 """One sequence's place in its grammar."""
 
+from collections.abc import Iterator
+
 from llguidance import LLMatcher
 
 from gateway.core.errors import one_line
@@ -21,6 +23,18 @@ class Guide:
             bits[token >> 3] |= 1 << (token & 7)
         self.exhausted = self._matcher.is_error() or bits == bytes(len(bits))
         return bits
+
+    def masks_after(self, draft: list[int]) -> Iterator[bytearray]:
+        """The mask after each token of a draft, as far as the text could go on there. It leaves this guide as it is."""
+        ahead = Guide(self._matcher.deep_copy(), self._end, self._stop_ids)
+        for token in draft:
+            ahead.advance(token)
+            if ahead.ended:
+                return
+            mask = ahead.mask()
+            if ahead.exhausted:
+                return
+            yield mask
 
     def advance(self, token: int) -> None:
         if not self.exhausted and token not in self._stop_ids:

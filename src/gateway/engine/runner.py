@@ -15,6 +15,7 @@ class Limits:
     step_tokens: int
     step_sequences: int
     shares_prefixes: bool = True
+    speculation: bool = False  # whether chunks may have guesses
     rope_border: int | None = None  # LongRoPE: a longer sequence is computed with the long factors throughout
 
 
@@ -24,6 +25,7 @@ class Outcome:
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from the sequence's first unscored position on
     error: str | None = None
+    following: list["Outcome"] = field(default_factory=list)  # one for each of the chunk's guesses
 
 
 class LoadedAdapter(Protocol):

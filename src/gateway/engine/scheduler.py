@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from gateway.core.generation import Event, GenerationRequest
+from gateway.engine.drafting import Drafter
 from gateway.engine.guide import Guide
 from gateway.engine.lines import Lines
 from gateway.engine.pages import PagePool
@@ -17,6 +18,7 @@ class Scheduler:
         self.pool = PagePool(limits.pages)
         self.waiting: Lines[Sequence] = Lines()
         self.running: list[Sequence] = []  # in order of admission
+        self.drafter = Drafter(limits)
         self._places = min(limits.step_sequences, limits.step_tokens)
         self._shares = Shares(self.pool, self._places)
         # By owner, in the order of their turns. One each, so that its next sequence finds this one's pages.
@@ -35,6 +37,7 @@ class Scheduler:
     def remove(self, request_id: int) -> None:
         if (sequence := self._live.pop(request_id, None)) is None:
             return
+        self.drafter.forget(sequence)
         if sequence.pages:
             self._evict(sequence)
         else:
@@ -61,9 +64,12 @@ class Scheduler:
         self._make_way()
         prefilling = self._prefilling.values()
         chunks = [self._chunk(sequence, 1) for sequence in self.running if sequence not in prefilling]
-        return chunks + self._prefills(self.limits.step_tokens - len(chunks))
+        prefills = self._prefills(self.limits.step_tokens - len(chunks))
+        if self.limits.speculation and chunks and not prefills:  # beside a prefill, no row is cheap
+            self._draft(chunks)
+        return chunks + prefills
 
-    def commit(self, chunk: Chunk, outcome: Outcome) -> Event | None:
+    def commit(self, chunk: Chunk, outcome: Outcome) -> list[Event]:
         sequence = chunk.sequence
         sequence.computed = chunk.end
         sequence.scored += len(outcome.prompt_logprobs)
@@ -71,19 +77,35 @@ class Scheduler:
             sequence.request.id, outcome.token, outcome.logprobs, outcome.prompt_logprobs, error=outcome.error
         )
         if not chunk.is_last and not event.prompt_logprobs and not event.error:
-            return None
+            return []
         if not sequence.generated:
             event.cached_tokens = sequence.cached_tokens or 0
-        if event.error:
-            self.pool.clear_cache()  # it may have offered pages that were never filled, or hold NaN
-        elif chunk.is_last:
+        if chunk.is_last and not event.error:
             sequence.accept(event)
+        events = [event]
+        for guess, after in zip(chunk.guesses, outcome.following, strict=False):
+            if event.is_last or event.token != guess.draft[-1]:
+                break
+            outcome, event = after, Event(event.request, after.token, after.logprobs, error=after.error)
+            if not event.error:
+                sequence.accept(event)
+            events.append(event)
+            sequence.computed += 1
+        self._publish(sequence, chunk.end, sequence.computed)  # only now is it known which drafted rows were right
+        if outcome.error:
+            self.pool.clear_cache()  # it may have offered pages that were never filled, or hold NaN
         if event.is_last:
             self.remove(event.request)
         elif self._crosses_rope_border(sequence):
             sequence.use_long_rope()
             self._preempt(sequence)
-        return event
+        return events
+
+    def _draft(self, decodes: list[Chunk]) -> None:
+        drafts = self.drafter.propose([chunk.sequence for chunk in decodes])
+        for chunk in decodes if drafts else ():
+            if (guesses := drafts.get(chunk.sequence)) and self._reserve(chunk.sequence, chunk.end + len(guesses)):
+                chunk.guesses = guesses
 
     def _grow(self) -> None:
         for sequence in self.running[:]:

@@ -1,8 +1,9 @@
 """A request's state inside the engine, and the part of it that one step computes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import repeat, takewhile
 
-from gateway.core.generation import Event, GenerationRequest
+from gateway.core.generation import Event, GenerationRequest, SamplingParams
 from gateway.engine.guide import Guide
 from gateway.engine.pages import page_key, root_key
 
@@ -31,6 +32,15 @@ class Sequence:
     def reusable(self) -> int:
         """How many leading tokens may come from the cache: those whose logits nobody needs."""
         return self.scored if self.unscored else len(self.tokens) - 1
+
+    def mask(self) -> bytearray | None:
+        return self.guide.mask() if self.guide else None
+
+    def guesses(self, draft: list[int]) -> list["Guess"]:
+        """One for each token of a draft, as far as the sequence could go on after it."""
+        draft = list(takewhile(lambda token: token not in self.params.stop_ids, draft))
+        masks = self.guide.masks_after(draft) if self.guide else repeat(None, len(draft))
+        return [Guess(self, draft[:length], mask) for length, mask in enumerate(masks, 1)]
 
     def accept(self, event: Event) -> None:
         """Takes the event's token, and notes in the event whether the sequence ends there."""
@@ -61,12 +71,49 @@ class Sequence:
 
 
 @dataclass(frozen=True, slots=True)
+class Guess:
+    """A sequence as the sampler would see it, had it taken these drafted tokens."""
+
+    sequence: Sequence
+    draft: list[int]
+    allowed: bytearray | None
+
+    @property
+    def params(self) -> SamplingParams:
+        return self.sequence.params
+
+    @property
+    def generated(self) -> int:
+        return self.sequence.generated + len(self.draft)
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.sequence.tokens + self.draft
+
+    def mask(self) -> bytearray | None:
+        return self.allowed
+
+
+Sampled = Sequence | Guess
+
+
+@dataclass(slots=True)
 class Chunk:
-    """Tokens `start` to `end` of a sequence. A decode is a chunk of one."""
+    """Tokens `start` to `end` of a sequence. A decode is a chunk of one, and may have a row more for each guess."""
 
     sequence: Sequence
     start: int
     end: int
+    guesses: list[Guess] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return self.end - self.start + len(self.guesses)
+
+    @property
+    def tokens(self) -> list[int]:
+        own = self.sequence.tokens[self.start : self.end]
+        return own + self.guesses[-1].draft if self.guesses else own
 
     @property
     def is_last(self) -> bool:

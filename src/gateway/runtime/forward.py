@@ -42,7 +42,7 @@ class Forward:
 
     def run(self, chunks: list[Chunk], slots: list[int], embeddings: list[Table | None]) -> Tensor:
         """The final hidden state of each of the chunks' tokens, in order, and then of any padding."""
-        rows = sum(chunk.end - chunk.start for chunk in chunks)
+        rows = sum(chunk.rows for chunk in chunks)
         decodes_only = rows == len(chunks)
         if decodes_only and (fitting := [size for size in self._graphs if size >= rows]):
             rows = fitting[-1]
@@ -62,7 +62,7 @@ class Forward:
             base.lookup(residual[:rows], tokens)
             return
         base.lookup(residual[:rows], tokens.clamp(max=base.shape[0] - 1))  # an adapter may have more tokens
-        for table, span in runs(tables, [chunk.end - chunk.start for chunk in chunks]):
+        for table, span in runs(tables, [chunk.rows for chunk in chunks]):
             if table:
                 table.lookup(residual[span], tokens[span])
 

@@ -1,6 +1,5 @@
 """A step's chunks as tensors, always at the same addresses."""
 
-import numpy
 import torch
 
 from gateway.engine.sequence import Chunk
@@ -21,6 +20,7 @@ class StepInputs:
         self._rows, self._tables = self._host_rows.to(device), self._host_tables.to(device)  # on a CPU, the same ones
         self._cos, self._sin = torch.zeros(2, rows, rope.frequencies.shape[1], device=device)
         self.tokens = self._rows[_TOKENS]
+        self._values, self._pages = self._host_rows.numpy(), self._host_tables.numpy()
 
     def batch(self, rows: int, decodes_only: bool = False) -> Batch:
         _, positions, sequences, slots, _ = self._rows[:, :rows]
@@ -30,22 +30,26 @@ class StepInputs:
 
     def fill(self, chunks: list[Chunk], slots: list[int], rows: int, spare_page: int) -> None:
         """Rows beyond the chunks' are padding, and write to `spare_page`."""
-        values, tables = self._host_rows.numpy(), self._host_tables.numpy()
-        row = 0
+        columns: list[list[int]] = [[], [], [], [], []]
         for index, (chunk, slot) in enumerate(zip(chunks, slots, strict=True)):
-            sequence, span = chunk.sequence, slice(row, row + chunk.end - chunk.start)
-            values[_TOKENS, span] = sequence.tokens[chunk.start : chunk.end]
-            values[_POSITIONS, span] = numpy.arange(chunk.start, chunk.end)
-            values[_SEQUENCES, span] = index
-            values[_SLOTS, span] = slot
-            values[_LONG_ROPE, span] = sequence.long_rope
-            tables[index, : len(sequence.pages)] = sequence.pages
-            row = span.stop
-        values[:, row:rows] = 0
-        values[_SEQUENCES, row:rows] = len(chunks)
-        tables[len(chunks), 0] = spare_page
+            sequence, count = chunk.sequence, chunk.rows
+            columns[_TOKENS] += chunk.tokens
+            columns[_POSITIONS] += range(chunk.start, chunk.start + count)
+            columns[_SEQUENCES] += [index] * count
+            columns[_SLOTS] += [slot] * count
+            columns[_LONG_ROPE] += [int(sequence.long_rope)] * count
+            self._pages[index, : len(sequence.pages)] = sequence.pages
+        filled = len(columns[_TOKENS])
+        self._values[:, :filled] = columns
+        if filled < rows:
+            self._values[:, filled:rows] = 0
+            self._values[_SEQUENCES, filled:rows] = len(chunks)
+            self._pages[len(chunks), 0] = spare_page
         if self._rows is not self._host_rows:
             self._rows.copy_(self._host_rows, non_blocking=True)
             self._tables[: len(chunks) + 1].copy_(self._host_tables[: len(chunks) + 1], non_blocking=True)
-        positions, long = self._rows[_POSITIONS, :rows], self._rows[_LONG_ROPE, :rows]
+        positions, long = (
+            self._rows[_POSITIONS, :rows],
+            self._rows[_LONG_ROPE, :rows] if any(columns[_LONG_ROPE]) else None,
+        )
         self._rope.fill(self._cos[:rows], self._sin[:rows], positions, long)

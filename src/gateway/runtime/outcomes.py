@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gateway.core.generation import Logprobs
 from gateway.engine.runner import Outcome
-from gateway.engine.sequence import Sequence
+from gateway.engine.sequence import Sampled, Sequence
 from gateway.runtime.sampler import sample
 from gateway.runtime.transfer import download, upload, wait
 
@@ -22,7 +22,7 @@ class Readout:
         self._device, self._dtype = device, dtype
         self._readers: list[Callable[[], None]] = []
 
-    def sample(self, rows: list[tuple[Sequence, Outcome]], logits: Tensor) -> None:
+    def sample(self, rows: list[tuple[Sampled, Outcome]], logits: Tensor) -> None:
         logits = logits.float()
         tokens = sample(logits, [sequence for sequence, _ in rows])
         host_tokens, host_tops = download(tokens), download(logits.amax(1))

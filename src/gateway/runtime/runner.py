@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gateway.engine.runner import Limits, Outcome
-from gateway.engine.sequence import Chunk, Sequence
+from gateway.engine.sequence import Chunk, Sampled, Sequence
 from gateway.kernels.protocol import PAGE_SIZE
 from gateway.runtime.adapter import Adapter
 from gateway.runtime.decoder import Activations, Decoder
@@ -24,9 +24,9 @@ _STEP_SEQUENCES = 128
 
 
 class DecoderRunner:
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, speculation: bool = False) -> None:
         kernels, shape = decoder.kernels, decoder.shape
-        self._decoder, self._kernels = decoder, kernels
+        self._decoder, self._kernels, self._speculation = decoder, kernels, speculation
         self._slots: dict[str | None, int] = {None: 0}  # by digest
         self._adapters = {0: Adapter()}  # by slot
         self._step_tokens = _CPU_STEP_TOKENS if kernels.device.type == "cpu" else _GPU_STEP_TOKENS
@@ -46,6 +46,7 @@ class DecoderRunner:
             page_size=PAGE_SIZE,
             step_tokens=self._step_tokens,
             step_sequences=_STEP_SEQUENCES,
+            speculation=self._speculation,
             rope_border=shape.rope.border,
         )
 
@@ -63,31 +64,36 @@ class DecoderRunner:
 
     @torch.inference_mode()
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
-        outcomes = {chunk: Outcome() for chunk in chunks}
-        slots = {chunk: self._slots[chunk.sequence.request.adapter] for chunk in chunks}
-        adapters = {chunk: self._adapters[slot] for chunk, slot in slots.items()}
+        outcomes = [Outcome(following=[Outcome() for _ in chunk.guesses]) for chunk in chunks]
+        slots = [self._slots[chunk.sequence.request.adapter] for chunk in chunks]
+        adapters = [self._adapters[slot] for slot in slots]
         # An adapter's weights are read once for each run of its rows, and those on the base's head sample together.
-        ordered = sorted(chunks, key=lambda chunk: (adapters[chunk].head is not None, slots[chunk]))
-        hidden = self._forward.run(ordered, [slots[c] for c in ordered], [adapters[c].embedding for c in ordered])
+        order = sorted(range(len(chunks)), key=lambda i: (adapters[i].head is not None, slots[i]))
+        hidden = self._forward.run(
+            [chunks[i] for i in order], [slots[i] for i in order], [adapters[i].embedding for i in order]
+        )
 
         readout = Readout(self._kernels.device, self._kernels.dtype)
-        last_rows, sampled, heads, row = [], [], [], 0
-        for chunk in ordered:
-            offset, row = row - chunk.start, row + chunk.end - chunk.start  # position + offset = row
+        sampled: list[tuple[Sampled, Outcome]] = []
+        sampled_rows: list[int] = []
+        heads, row = [], 0
+        for chunk, outcome, head in ((chunks[i], outcomes[i], adapters[i].head) for i in order):
+            offset, row = row - chunk.start, row + chunk.rows  # position + offset = row
             if wanted := chunk.sequence.unscored:
                 positions = range(wanted.start, min(wanted.stop, chunk.end))
-                logits_at = functools.partial(self._logits_at, hidden, adapters[chunk].head, offset)
-                readout.score(outcomes[chunk], chunk.sequence, positions, logits_at)
+                logits_at = functools.partial(self._logits_at, hidden, head, offset)
+                readout.score(outcome, chunk.sequence, positions, logits_at)
             if chunk.samples:
-                last_rows.append(row - 1)
-                sampled.append((chunk.sequence, outcomes[chunk]))
-                heads.append(adapters[chunk].head)
+                sampled += [(chunk.sequence, outcome), *zip(chunk.guesses, outcome.following, strict=True)]
+                sampled_rows += range(chunk.end - 1 + offset, row)
+                heads += [head] * (1 + len(chunk.guesses))
         for start in range(0, len(sampled), LOGIT_ROWS):
-            part = slice(start, start + LOGIT_ROWS)
-            for rows, logits in self._logits_of(hidden[upload(last_rows[part], hidden.device)], heads[part]):
+            part = slice(start, min(start + LOGIT_ROWS, len(sampled)))
+            chosen = hidden[part] if len(sampled) == row else hidden[upload(sampled_rows[part], hidden.device)]
+            for rows, logits in self._logits_of(chosen, heads[part]):
                 readout.sample(sampled[part][rows], logits)
         readout.finish()
-        return list(outcomes.values())
+        return outcomes
 
     def release(self, sequence: Sequence) -> None:
         """All of a sequence's state is in its pages."""

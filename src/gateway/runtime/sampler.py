@@ -14,43 +14,35 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from gateway.core.generation import SamplingParams
-from gateway.engine.sequence import Sequence
+from gateway.engine.sequence import Sampled
+from gateway.runtime import draws
 from gateway.runtime.transfer import upload, upload_bytes
 
-_GREEDY_BELOW = 1e-5
-_CANDIDATES = 64  # sorting a whole vocabulary takes longer than a small model's step
 _HUGE = 1e30
 
 
-def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+def sample(logits: Tensor, sequences: list[Sampled]) -> Tensor:
     """`logits` is float32 [sequences, vocabulary], and is left unchanged. A row of NaN gives some valid id."""
     if adjusted := [row for row, sequence in enumerate(sequences) if _adjusts(sequence)]:
         logits = logits.clone()
         for row in adjusted:
             _adjust(logits[row], sequences[row])
-    if guided := {row: sequence.guide for row, sequence in enumerate(sequences) if sequence.guide}:
-        # On a GPU, the masks are worked out while it still runs the model.
-        barred = _barred([guide.mask() for guide in guided.values()], logits.shape[1], logits.device)
-        everyone = len(guided) == len(sequences)
-        logits = barred.add_(logits) if everyone else logits.index_add(0, upload(list(guided), logits.device), barred)
-    drawn = [row for row, sequence in enumerate(sequences) if sequence.params.temperature >= _GREEDY_BELOW]
-    if len(drawn) == len(sequences):
-        return _draw(logits, sequences)
-    tokens = logits.argmax(1)
-    if drawn:
-        rows = upload(drawn, logits.device)
-        tokens.index_copy_(0, rows, _draw(logits[rows], [sequences[row] for row in drawn]))
-    return tokens
+    # On a GPU, the masks are worked out while it still runs the model.
+    if masks := {row: mask for row, sequence in enumerate(sequences) if (mask := sequence.mask())}:
+        barred = _barred(list(masks.values()), logits.shape[1], logits.device)
+        everyone = len(masks) == len(sequences)
+        logits = barred.add_(logits) if everyone else logits.index_add(0, upload(list(masks), logits.device), barred)
+    draw = draws.on_host if logits.device.type == "cpu" else draws.on_device
+    return draw(logits, [sequence.params for sequence in sequences], [_uniform(sequence) for sequence in sequences])
 
 
-def _adjusts(sequence: Sequence) -> bool:
+def _adjusts(sequence: Sampled) -> bool:
     params = sequence.params
     penalized = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
     return bool(penalized or params.logit_bias or params.no_repeat_ngram_size or sequence.generated < params.min_tokens)
 
 
-def _adjust(logits: Tensor, sequence: Sequence) -> None:
+def _adjust(logits: Tensor, sequence: Sampled) -> None:
     params, device = sequence.params, logits.device
 
     def add(amounts: dict[int, float]) -> None:
@@ -94,45 +86,7 @@ def _would_repeat(tokens: list[int], size: int) -> set[int]:
     return {tokens[end] for end in ends if tokens[end + 1 - size : end] == start}
 
 
-def _uniform(sequence: Sequence) -> float:
+def _uniform(sequence: Sampled) -> float:
     """In [0, 1), and exact in float32."""
     digest = hashlib.blake2b(struct.pack("<QQ", sequence.params.seed, sequence.generated), digest_size=3).digest()
     return int.from_bytes(digest) / 2**24
-
-
-def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    params = [sequence.params for sequence in sequences]
-    settings = [(s.params.temperature, s.params.min_p, _uniform(s)) for s in sequences]
-    temperature, floor, uniform = upload(settings, logits.device, torch.float32).T[..., None]
-    # Relative to the likeliest token, whose weight is 1; so min_p is a floor as it stands.
-    weights = (logits - logits.amax(1, keepdim=True)).div_(temperature).exp_()
-    if any(p.top_k or p.top_p < 1 for p in params):
-        # A GPU sorts quickly, and would have to be waited for to learn that a few candidates were too few.
-        sorts = logits.device.type != "cpu" and any(p.top_p < 1 and not 0 < p.top_k < _CANDIDATES for p in params)
-        floor = torch.maximum(floor, _least_kept(weights, params, logits.shape[1] if sorts else _CANDIDATES))
-    # Summed as integers. A GPU's sums of floats vary in their last bits, and could step up at a weight of 0.
-    cumulative = weights.masked_fill_(weights < floor, 0).mul_(2.0**32).long().cumsum_(1)
-    drawn = (uniform.double() * cumulative[:, -1:]).long()
-    return torch.searchsorted(cumulative, drawn, right=True)[:, 0].clamp_(max=logits.shape[1] - 1)
-
-
-def _least_kept(weights: Tensor, params: list[SamplingParams], candidates: int) -> Tensor:
-    """The smallest weight that top_k and top_p keep in each row, [rows, 1]."""
-    vocabulary, device = weights.shape[1], weights.device
-    limits = [p.top_k if p.top_k < vocabulary else 0 for p in params]
-    candidates = min(max(candidates, *limits), vocabulary)
-    top_k = upload(limits, device)[:, None]
-    top_p = upload([p.top_p for p in params], device, torch.float32)[:, None]
-
-    best = (weights.topk(candidates) if candidates < vocabulary else weights.sort(descending=True)).values
-    mass = best.cumsum(1)
-    last = torch.where(top_k > 0, top_k, candidates) - 1
-    wanted = top_p * torch.where(top_k > 0, mass.gather(1, last), weights.sum(1, keepdim=True))
-    enough = torch.searchsorted(mass, wanted)
-    least = best.gather(1, torch.where(top_p < 1, enough.minimum(last), last)) * ((top_k > 0) | (top_p < 1))
-
-    if device.type == "cpu" and candidates < vocabulary:
-        short = ((enough == candidates) & (top_p < 1)).nonzero()[:, 0].tolist()
-        if short:
-            least[short] = _least_kept(weights[short], [params[row] for row in short], 16 * candidates)
-    return least
