@@ -1,6 +1,6 @@
 """Guesses a sequence's next tokens: those that followed the last time it had the same ending."""
 
-from itertools import count
+from itertools import count, pairwise
 
 _LONGEST = 16  # longer matches count as this long
 # By the length of the match: its class, and each class's chance of going on, until the sequence shows its own.
@@ -17,7 +17,7 @@ class Lookup:
         self._tokens, self._read = tokens, len(tokens) - 1
         self._after: dict[tuple[int, ...], int] = {}  # by pair or triple: where its latest occurrence ends
         known = tokens[:-1]
-        self._after.update(zip(zip(known, known[1:], strict=False), count(2)))
+        self._after.update(zip(pairwise(known), count(2)))
         self._after.update(zip(zip(known, known[1:], known[2:], strict=False), count(3)))
         self._source = self._matched = 0  # where the guess is, if any, and how many tokens before it match
         self._chances, self._weights = list(_PRIOR), [_PRIOR_WEIGHT] * len(_PRIOR)

@@ -46,14 +46,15 @@ def _draw_row(logits: Row, params: SamplingParams, uniform: float) -> int:
     if params.top_p < 1:
         falling = numpy.sort(weights)[::-1]
         enough = falling.cumsum(dtype=numpy.float64).searchsorted(params.top_p * total)
-        floor = max(floor, falling[min(enough, len(falling) - 1)])
+        floor = max(floor, falling[min(int(enough), len(falling) - 1)])
     return int(ids[_walk(weights * (weights >= floor), uniform)])
 
 
 def _weights(logits: Row, top: float, temperature: float) -> Row:
     weights = logits - top
     weights /= min(temperature, _HOTTEST)
-    return numpy.exp(weights, out=weights)
+    numpy.exp(weights, out=weights)
+    return weights
 
 
 def _walk(weights: Row, uniform: float) -> int:
