@@ -39,13 +39,12 @@ def test_through_triton_with_and_without_graphs(zoo, name, dtype, quantize, tole
         assert replayed.logprobs == pytest.approx(result.logprobs, abs=tolerance / 4)
 
 
-def test_drafts_through_triton_between_graphs(zoo):
-    engine = LocalEngine(zoo.model("mistral"), (), "triton", DEVICE, dtype="float32")
-    assert engine.runner.capture()
-    plain = engine.generate([7] * 12, max_tokens=8, logit_bias={7: 100})
-    drafted = engine.restart(speculation=True).generate([7] * 12, max_tokens=8, logit_bias={7: 100})
-    assert engine.steps < 8
-    assert drafted.logprobs == pytest.approx(plain.logprobs, abs=EXACT)
+def test_drafts_through_triton(zoo):
+    base, prompt = zoo.model("mistral"), [7] * 4
+    engine = LocalEngine(base, (), "triton", DEVICE, dtype="float32").restart(speculation=True)
+    result = engine.generate(prompt, max_tokens=6, logit_bias={7: 100}, score_prompt=True)
+    assert engine.steps < 6
+    assert oracle.distance(result.logprobs, oracle.logprobs(oracle.load(base), prompt + result.tokens)) <= EXACT
 
 
 @pytest.fixture

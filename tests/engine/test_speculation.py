@@ -202,4 +202,4 @@ def test_drafts_are_made_where_rows_are_cheap(machine, least):
 
 @pytest.mark.parametrize(("machine", "text", "batch"), [*itertools.product(MACHINES, [ordinary, rewriting], [1, 16])])
 def test_drafting_backs_off_where_it_does_not_pay(machine, text, batch):
-    assert gain(machine, text, batch, 8 if batch == 1 else 3) > 0.97
+    assert gain(machine, text, batch, 8) > 0.97
