@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 import pydantic
 import pytest
 
-from gateway.core.calls import JsonSchema
-from gateway.text.formats import fits
+from gateway.core.calls import JsonSchema, Regex
+from gateway.text.formats import Recognizer, expression
 
 UUID = "6f1c2a9e-3b7d-4c58-9a10-5e2f8d4b7c61"
 
@@ -18,6 +18,11 @@ class Cat(pydantic.BaseModel):
 
 class Dog(pydantic.BaseModel):
     kind: Literal["dog"] = "dog"
+
+
+def fits(form, text):
+    expression(form)
+    return Recognizer(form).fits(text)
 
 
 def field(kind):
@@ -54,3 +59,24 @@ def test_an_escape_does_not_free_a_key_from_its_schema():
     form = JsonSchema({"properties": {"é": {"type": "integer"}}}, "x")
     assert fits(form, json.dumps({"é": 1, "other": '\n\t"\\'}, ensure_ascii=False))
     assert not fits(form, json.dumps({"é": "one"}))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"\d", "7", "\u0667"),
+        (r"[\d-]", "7", "\u0667"),
+        (r"\D", "\u0667", "7"),
+        (r"\w", "_", "é"),
+        (r"\s", "\t", "\u2003"),
+        (r"\pL", "é", "7"),
+    ],
+)
+def test_a_regexs_short_classes_are_ascii(pattern, good, bad):
+    assert fits(Regex(pattern, "x"), good)
+    assert not fits(Regex(pattern, "x"), bad)
+
+
+def test_a_schemas_digits_are_ascii_too():
+    form = JsonSchema({"type": "string", "pattern": r"^\d$"}, "x")
+    assert (fits(form, '"7"'), fits(form, '"\u0667"')) == (True, False)

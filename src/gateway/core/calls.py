@@ -7,13 +7,17 @@ import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
+from gateway.core import limits
+
 Message = dict[str, Any]  # as a chat template reads it: role, content, and whatever else the caller gave
 Finish = Literal["stop", "length", "tool_calls"]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=0)]
-Stop = Annotated[str, Meta(max_length=1024)]
-Stops = Stop | Annotated[list[Stop], Meta(max_length=256)]  # each is sought after every token
+Stop = Annotated[str, Meta(max_length=limits.STOP_CHARACTERS)]
+Stops = Stop | Annotated[list[Stop], Meta(max_length=limits.STOPS)]
+ToolName = Annotated[str, Meta(min_length=1, max_length=limits.TOOL_NAME_CHARACTERS)]
+StopIds = Annotated[list[int], Meta(max_length=limits.STOP_IDS)]
 
 
 class Options(Struct, kw_only=True):

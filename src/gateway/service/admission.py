@@ -5,9 +5,10 @@ import hashlib
 import secrets
 from collections.abc import Iterable
 
+from gateway.core import limits
 from gateway.core.calls import Call, Conversation, Prompt
 from gateway.core.errors import PromptTooLong, RequestError
-from gateway.core.generation import GenerationRequest, SamplingParams
+from gateway.core.generation import GenerationRequest, Grammar, SamplingParams
 from gateway.service.choice import Choice
 from gateway.service.generation import Generation
 from gateway.service.model import ServedModel
@@ -16,22 +17,23 @@ from gateway.service.vocabulary import vocabulary_of
 from gateway.text.call_formats import END_THINK, THINK
 from gateway.text.output import OutputText
 from gateway.text.reply import CallPatterns, ReplyParser
-from gateway.text.shape import Shape
+from gateway.text.shape import Shape, Thinking
 from gateway.text.tokenizer import Tokenizer, TooManyTokens
 
-MAX_CHOICES = 4096
-MAX_IDS = 4_000_000  # the engine holds a copy for each choice
-MAX_GRAMMAR_CHARACTERS = 32 << 20  # likewise
+MAX_IDS = limits.TOKENIZED_IDS
+
+# The prompts of one call differ in shape only by this key.
+Compiled = dict[Thinking, tuple[Grammar | None, CallPatterns]]
 
 
 async def admit(model: ServedModel, call: Call) -> Generation:
     """`model` is from `Registry.hold`."""
     assert model.copy or not model.adapter
     model.base.engine.check_running()
-    if len(call.prompts) * call.n > MAX_CHOICES:
-        raise RequestError(f"A request may ask for {MAX_CHOICES} choices at most (prompts times `n`). Split it.", "n")
-    check_ids(model, call.logit_bias, "logit_bias")
-    check_ids(model, call.stop_ids, call.spellings.get("stop_token_ids", "stop_token_ids"))
+    if len(call.prompts) * call.n > limits.CHOICES:
+        raise RequestError(
+            f"A request may ask for {limits.CHOICES:,} choices at most (prompts times `n`). Split it.", "n"
+        )
     # In a thread: a long prompt must not stall the other streams.
     return await asyncio.to_thread(_generation, model, call)
 
@@ -42,18 +44,24 @@ async def prompt_ids(model: ServedModel, call: Call) -> list[int]:
 
 
 def _generation(model: ServedModel, call: Call) -> Generation:
+    check_ids(model, call.logit_bias, "logit_bias")
+    check_ids(model, call.stop_ids, call.spellings.get("stop_token_ids", "stop_token_ids"))
     choices: list[Choice] = []
-    size = grammars = 0
+    compiled: Compiled = {}
+    size = grammars = scores = 0
     for prompt in call.prompts:
-        choices += _choices(model, call, prompt)
+        choices += _choices(model, call, prompt, compiled)
         request = choices[-1].request
         size += call.n * (len(request.prompt) + len(call.logit_bias) + len(call.stop_ids))
         grammars += call.n * len(request.grammar.lark) if request.grammar else 0
-        if grammars > MAX_GRAMMAR_CHARACTERS:
+        scores += call.n * len(request.prompt) * (1 + (call.logprobs or 0)) if call.score_prompt else 0
+        what, fix = "logprobs to give, over all choices and alternatives", "Split it, or ask for fewer alternatives."
+        limits.check(scores, limits.PROMPT_LOGPROBS, what, _param(call, prompt), fix)
+        if grammars > limits.REQUEST_GRAMMAR_BYTES:
             raise RequestError("The format and the tools are too large for this many choices. Lower `n`.", "n")
-        if size > MAX_IDS:
+        if size > limits.REQUEST_IDS:
             raise RequestError(
-                f"Over all its choices, a request may have {MAX_IDS} ids in its prompts, `logit_bias` and "
+                f"Over all its choices, a request may have {limits.REQUEST_IDS:,} ids in its prompts, `logit_bias` and "
                 "`stop_token_ids`. Split it, or lower `n`.",
                 "n",
             )
@@ -61,7 +69,7 @@ def _generation(model: ServedModel, call: Call) -> Generation:
     return Generation(model, call, choices, vocabulary)
 
 
-def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
+def _choices(model: ServedModel, call: Call, prompt: Prompt, compiled: Compiled) -> list[Choice]:
     options = call.options.over(model.text.defaults).over(call.defaults)
     given = options.given()
     stop, seed, wanted = given.pop("stop", []), given.pop("seed", None), given.pop("max_tokens", None)
@@ -77,15 +85,17 @@ def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
     check_ids(model, ids, param)
 
     shape, tokenizer = shape_of(model, call, prompt, ids), model.text.tokenizer
-    grammar, patterns = grammar_of(model, shape), CallPatterns(shape)
     if not shape.is_free:  # the model's own stop strings are there to end free text
         stop = call.options.stop or []
     stops = [stop] if isinstance(stop, str) else list(stop)
     stops += model.text.template.stops if shape.is_free and isinstance(prompt, Conversation) else []
+    if shape.thinking not in compiled:
+        compiled[shape.thinking] = grammar_of(model, shape), CallPatterns(shape, bool(stops))
+    grammar, patterns = compiled[shape.thinking]
     shown = tokenizer.special_ids if call.show_special_tokens else _shown_markers(tokenizer, shape)
 
     given |= {
-        "max_tokens": room if wanted is None else min(wanted, room),
+        "max_tokens": _max_tokens(call, wanted, room),
         "min_tokens": min(options.min_tokens or 0, room),
         "top_k": max(options.top_k or 0, 0),
         "logit_bias": call.logit_bias,
@@ -101,6 +111,20 @@ def _choices(model: ServedModel, call: Call, prompt: Prompt) -> list[Choice]:
         Choice(request, tokenizer, OutputText(tokenizer, stops, shown), ReplyParser(shape, patterns), echo)
         for request in requests
     ]
+
+
+def _max_tokens(call: Call, wanted: int | None, room: int) -> int:
+    tokens = room if wanted is None else min(wanted, room)
+    if call.logprobs is None:
+        return tokens
+    share = limits.REPLY_LOGPROBS // (len(call.prompts) * call.n * (1 + call.logprobs))
+    if tokens > share and call.options.max_tokens is not None:
+        raise RequestError(
+            f"A reply may have {limits.REPLY_LOGPROBS:,} logprobs, over all its choices and alternatives. Ask for "
+            f"fewer of those, or for {share} tokens at most.",
+            "max_tokens",
+        )
+    return min(tokens, share)
 
 
 def _shown_markers(tokenizer: Tokenizer, shape: Shape) -> frozenset[int]:

@@ -2,10 +2,11 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import tiktoken
 
+from gateway.core import limits
 from gateway.core.channel import Embed
 from gateway.core.embeddings import EmbeddingCall, Embeddings
 from gateway.core.errors import RequestError, one_line
@@ -13,7 +14,7 @@ from gateway.service.background import in_background
 from gateway.service.model import EmbeddingModel
 
 _AT_ONCE = 64  # texts; between two lots, other requests get their turn, and a client may leave
-_LONGEST = 1_000_000  # characters. Tokenizing far more would take gigabytes.
+_LONGEST = limits.EMBEDDING_CHARACTERS  # also of a lot: tokenizing far more would take gigabytes
 _DOWNLOAD_SECONDS = 20
 
 
@@ -42,16 +43,26 @@ async def embed(
             raise InputTooLong(index, f"{len(text)} characters", limit)
 
     vectors, tokens, size = [], 0, 4 * dimensions
-    for start in range(0, len(texts), _AT_ONCE):
-        lot = [text[:_LONGEST] for text in texts[start : start + _AT_ONCE]]
+    for lot in _lots(text[:_LONGEST] for text in texts):
         done = await model.base.engine.embed(Embed(lot, limit, truncate, dimensions))
-        for index, count in enumerate(done.tokens, start):
+        for index, count in enumerate(done.tokens, len(vectors)):
             if count > limit and not truncate:
                 raise InputTooLong(index, f"{count} tokens", limit)
             tokens += min(count, limit)
         on_tokens(tokens)
         vectors += [done.vectors[offset : offset + size] for offset in range(0, len(done.vectors), size)]
     return Embeddings(vectors, tokens)
+
+
+def _lots(texts: Iterable[str]) -> Iterator[list[str]]:
+    lot: list[str] = []
+    for text in texts:
+        if len(lot) == _AT_ONCE or sum(map(len, lot)) + len(text) > _LONGEST:
+            yield lot
+            lot = []
+        lot.append(text)
+    if lot:
+        yield lot
 
 
 async def _texts(inputs: list[str | list[int]], encoding_name: str) -> list[str]:

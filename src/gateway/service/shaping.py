@@ -8,10 +8,9 @@ from gateway.core.generation import Grammar
 from gateway.service.model import ServedModel
 from gateway.service.vocabulary import vocabulary_of
 from gateway.text.call_formats import END_THINK, THINK
-from gateway.text.grammar import grammar
 from gateway.text.shape import Shape, Thinking
+from gateway.text.trial import tried_grammar
 
-MAX_TOOLS = 512
 _TAIL = 16  # tokens: enough to spell a marker and the newlines after it
 
 
@@ -19,8 +18,6 @@ def shown_tools(call: Call) -> list[Tool]:
     """Those in the prompt. A model that has read of a tool may call it, so under "none" it reads of none."""
     tools, choice = (call.spellings.get(name, name) for name in ("tools", "tool_choice"))
     names = Counter(tool.name for tool in call.tools)
-    if len(call.tools) > MAX_TOOLS:
-        raise RequestError(f"`{tools}` may have {MAX_TOOLS} entries at most. Send those that matter.", tools)
     if twice := [name for name, count in names.items() if count > 1]:
         raise RequestError(f"`{tools}` has {twice[0]!r} more than once. Give each its own name.", tools)
     if unknown := [name for name in call.tool_choice.names or () if name not in names]:
@@ -49,7 +46,7 @@ def grammar_of(model: ServedModel, shape: Shape) -> Grammar | None:
         return None
     opener = model.text.tokenizer.markers.get(shape.call_format.opener)
     usable = opener is not None and opener < model.vocab_size and opener not in model.stop_ids
-    lark = grammar(shape, opener if usable else None)
+    lark = tried_grammar(shape, opener if usable else None)
     return Grammar(lark, vocabulary_of(model.text.tokenizer, model.vocab_size).digest)
 
 

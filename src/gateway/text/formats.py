@@ -1,6 +1,5 @@
 """A schema, a regex or a list of choices as an expression of llguidance's Lark, or the reason why it can't be one."""
 
-import functools
 import json
 import re
 from itertools import chain
@@ -8,6 +7,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
+from gateway.core import limits
 from gateway.core.calls import Choices, Format, JsonSchema, Regex
 from gateway.core.errors import RequestError, one_line
 from gateway.text.call_formats import SPACE
@@ -18,8 +18,6 @@ PREAMBLE = '%llguidance {"no_forcing": true}\n'
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _BYTES = LLTokenizer("byte")
-_LONGEST = 1 << 20  # characters
-_DEEPEST, _MOST_REQUIRED = 1500, 2000
 # By the words in llguidance's error, where those don't name the keyword or advise an option that we don't offer.
 _REASONS = {
     "oneOf constraints": "`oneOf` works only where its branches can't overlap. Use `anyOf`",
@@ -36,18 +34,23 @@ def expression(form: Format) -> str:
                 raise RequestError(
                     f"`{form.param}` has too many `$ref` targets or `required` keys. Split it.", form.param
                 )
-            source = json_expression(schema)
         case Regex(pattern):
             if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
                 raise RequestError(f"`{form.param}` ends with a lone backslash. Double it.", form.param)
-            source = f"/{regex_to_lark(pattern)}/"
-        case Choices(texts):
-            source = f"({' | '.join(map(json.dumps, texts))})"
-    if len(source) > _LONGEST:
-        raise RequestError(f"`{form.param}` has more than {_LONGEST} characters. Shorten it.", form.param)
-    if problem := _problem(source, isinstance(form, JsonSchema)):
+    if problem := _problem(source := unchecked(form), isinstance(form, JsonSchema)):
         raise RequestError(f"`{form.param}` can't be enforced: {problem}.", form.param)
     return source
+
+
+def unchecked(form: Format) -> str:
+    """The `expression` of a format that has passed as one."""
+    match form:
+        case JsonSchema(schema):
+            return json_expression(schema)
+        case Regex(pattern):
+            return f"/{regex_to_lark(pattern, 'dws')}/"  # \d, \w and \s are ASCII
+        case Choices(texts):
+            return f"({' | '.join(map(json.dumps, texts))})"
 
 
 def json_expression(schema: dict[str, Any]) -> str:
@@ -65,20 +68,21 @@ def rule(name: str, source: str) -> str:
     return f"{name}: {source}" if source.startswith("%json") else f"{name}: {name.upper()}\n{name.upper()}: {source}"
 
 
-def fits(form: Format, text: str) -> bool:
-    matcher = _matcher(expression(form))
-    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+class Recognizer:
+    """Compiles a format that has passed as an `expression`."""
+
+    def __init__(self, form: Format) -> None:
+        self._start = _matcher(unchecked(form))
+
+    def fits(self, text: str) -> bool:
+        matcher = self._start.deep_copy()
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
 def check_grammar(lark: str, param: str) -> None:
     """Parts that compile alone may be too much together."""
-    if problem := _grammar_problem(lark):
+    if problem := LLMatcher.validate_grammar(lark, limits=_LIMITS).partition("\n")[0]:
         raise RequestError(f"`{param}` can't be enforced: {problem}. Send fewer or simpler schemas.", param)
-
-
-@functools.lru_cache(64)
-def _grammar_problem(lark: str) -> str:
-    return LLMatcher.validate_grammar(lark, limits=_LIMITS).partition("\n")[0]
 
 
 def _may_overflow(schema: dict[str, Any]) -> bool:
@@ -88,21 +92,20 @@ def _may_overflow(schema: dict[str, Any]) -> bool:
     depth, has_bases = 1, False
     while level:
         objects = [node for node in level if isinstance(node, dict)]
-        if any(isinstance(keys := node.get("required"), list) and len(keys) > _MOST_REQUIRED for node in objects):
+        if any(isinstance(keys := node.get("required"), list) and len(keys) > limits.REQUIRED_KEYS for node in objects):
             return True
         references += [(node["$ref"], depth) for node in objects if isinstance(node.get("$ref"), str)]
         has_bases |= depth > 1 and any(isinstance(node.get("$id", node.get("id")), str) for node in objects)
         lists = [node for node in level if isinstance(node, list)]
         level, depth = [*chain(*lists), *chain(*(node.values() for node in objects))], depth + 1
     # Under one base, equal references have one target, which is entered once.
-    return sum(at for _, at in (references if has_bases else dict(references).items())) > _DEEPEST
+    return sum(at for _, at in (references if has_bases else dict(references).items())) > limits.REFERENCE_DEPTHS
 
 
 def _matcher(source: str) -> LLMatcher:
     return LLMatcher(_BYTES, f"{PREAMBLE}start: text\n{rule('text', source)}", log_level=0, limits=_LIMITS)
 
 
-@functools.lru_cache(512)
 def _problem(source: str, is_schema: bool) -> str | None:
     matcher = _matcher(source)
     if not matcher.is_error():

@@ -9,7 +9,7 @@ from typing import Any
 from gateway.core.calls import JsonSchema, Tool
 from gateway.core.errors import RequestError
 from gateway.text.call_formats import BLANK, END_THINK, GAP, SPACE, THINK, head, literal
-from gateway.text.formats import PREAMBLE, check_grammar, expression, json_expression, rule
+from gateway.text.formats import PREAMBLE, check_grammar, expression, json_expression, rule, unchecked
 from gateway.text.shape import Shape
 
 _ANY = "(?s:.*)"
@@ -54,7 +54,7 @@ def _calls(shape: Shape) -> list[str]:
     form, rules = shape.call_format, []
     for index, tool in enumerate(shape.tools):
         rules.append(f"call_{index}: /{head([tool.name])}{GAP}/ arguments_{index} END")
-        rules.append(f"arguments_{index}: {expression(_schema(tool, shape.must_call))}")
+        rules.append(f"arguments_{index}: {unchecked(_schema(tool, shape.must_call))}")
     own_id = f'(?:,{GAP}"id":{GAP}"[a-zA-Z0-9]{{9}}"{GAP})?' if form.ids else ""
     closer = f"/{GAP}{literal(form.closer)}/" if form.closer else ""
     if shape.parallel:

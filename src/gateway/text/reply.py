@@ -8,7 +8,7 @@ import regex
 
 from gateway.core.calls import CallPiece, Delta
 from gateway.text.call_formats import BLANK, END_THINK, GAP, THINK, head, literal
-from gateway.text.formats import fits
+from gateway.text.formats import Recognizer
 from gateway.text.shape import Shape
 
 _THINK = regex.compile(f"{BLANK}*{THINK}")
@@ -16,9 +16,11 @@ _END_THINK = regex.compile(f"\n?{END_THINK}")
 
 
 class CallPatterns:
-    """Each ends with the brace that opens a call's arguments."""
+    """What the parsers of one shape share. Each pattern ends with the brace that opens a call's arguments."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, has_stops: bool = True) -> None:
+        # Only a stop string can end a reply where its grammar wouldn't.
+        self.format = Recognizer(shape.format) if shape.format and has_stops else None
         call = rf"\{{{head(tool.name for tool in shape.tools)}{GAP}\{{"
         opener = rf"{literal(shape.call_format.opener)}{GAP}(?:\[{GAP})?"
         self.at_start = regex.compile(f"{BLANK}*(?:{opener}){'?' * shape.call_format.bare}{call}")
@@ -52,7 +54,7 @@ class ReplyParser:
         """After `finish`: whether the reply has the shape that was asked for."""
         if self.calls or self._shape.must_call:
             return self._state == self._after_call
-        return not self._shape.format or fits(self._shape.format, "".join(self._said))
+        return not self._patterns.format or self._patterns.format.fits("".join(self._said))
 
     def push(self, text: str, delta: Delta) -> None:
         self._held += text
@@ -143,5 +145,5 @@ class ReplyParser:
 
     def _say(self, text: str, delta: Delta) -> None:
         delta.text += text
-        if self._shape.format:
+        if self._patterns.format:
             self._said.append(text)

@@ -8,6 +8,9 @@ from importlib.resources import files
 from itertools import takewhile
 from typing import Any
 
+import msgspec
+
+from gateway.core import limits
 from gateway.core.calls import Conversation, Message, Tool
 from gateway.core.errors import LoadError, RequestError, one_line
 from gateway.text.call_formats import END_THINK, THINK
@@ -75,6 +78,8 @@ class ChatTemplate:
         if reserved := self._reserved & conversation.variables.keys():
             raise RequestError(f"`chat_template_kwargs` can't set `{min(reserved)}`.", "chat_template_kwargs")
         messages, variables = conversation.messages, conversation.variables
+        size, what = len(msgspec.json.encode(variables)) * len(messages), "bytes, counted once for each message"
+        limits.check(size, limits.TEMPLATE_VARIABLE_BYTES, what, "chat_template_kwargs", "Put the text in a message.")
         if conversation.input and self._reads_input:
             variables = variables | {"input": conversation.input}
         elif conversation.input:

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from gateway.core.errors import LoadError, one_line
+from gateway.core import limits
+from gateway.core.errors import LoadError, RequestError, one_line
 from gateway.core.files import clean_view
 from gateway.text.call_formats import MARKERS
 
@@ -27,6 +28,16 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class TooManyTokens(Exception):
     def __init__(self, at_least: int) -> None:
         self.at_least = at_least
+
+
+class TextTooLong(RequestError):
+    code = "context_length_exceeded"
+
+    def __init__(self) -> None:
+        super().__init__(
+            f"The prompt is too long: it has more than {limits.PROMPT_CHARACTERS:,} characters, which is this server's "
+            "limit. Shorten it."
+        )
 
 
 @functools.cache
@@ -85,15 +96,18 @@ class Tokenizer:
         """
         if keep is not None and keep <= limit:
             size = _SLICE
-            while 2 * size < len(text) and len(self.encode(text[-size:], False)) < keep + _CUT_TOKENS:
+            most = min(len(text), limits.PROMPT_CHARACTERS)
+            while 2 * size < most and len(self.encode(text[-size:], False)) < keep + _CUT_TOKENS:
                 size *= 2
-            text = text[:_SLICE] + text[-size:] if 2 * size < len(text) else text
+            text = text[:_SLICE] + text[-size:] if 2 * size < most else text
         elif len(text) > _SLICE:
             least = 0
             for start in range(0, len(text), _SLICE):
                 least += len(self.encode(text[start : start + _SLICE], add_special_tokens=False)) - _CUT_TOKENS
                 if least > limit:
                     raise TooManyTokens(least)
+        if len(text) > limits.PROMPT_CHARACTERS:
+            raise TextTooLong
         return self.encode(text, add_special_tokens)
 
     def truncate(self, ids: list[int], keep: int) -> list[int]:

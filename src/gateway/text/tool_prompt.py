@@ -3,8 +3,10 @@
 import hashlib
 import re
 from collections.abc import Callable, Collection, Sequence
+from itertools import chain
 from typing import Any
 
+from gateway.core import limits
 from gateway.core.calls import Message, Tool, past_call, tool_result
 from gateway.text.call_formats import FORMATS, HERMES, LLAMA, CallFormat, as_json
 
@@ -123,9 +125,9 @@ def _joined(*texts: str) -> str:
 def _with_names(messages: list[Message]) -> list[Message]:
     """Some templates name the function that a result is from."""
     names: dict[str, str] = {}
-    named = []
+    named, longest = [], limits.TOOL_NAME_CHARACTERS  # many results may repeat one name
     for message in messages:
-        names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+        names |= {call["id"]: call["function"]["name"][:longest] for call in message.get("tool_calls", ())}
         name = names.get(message.get("tool_call_id", ""))
         named.append({"name": name} | message if name else message)
     return named
@@ -144,17 +146,20 @@ def _with_short_ids(message: Message) -> Message:
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     """Each further call of a turn goes just before its result."""
     turns: list[Message] = []
-    later: list[Message] = []
+    later: dict[str, list[Message]] = {}  # by the call's id
     for message in messages:
-        is_result = message["role"] == "tool"
-        due = [turn for turn in later if not is_result or turn["tool_calls"][0]["id"] == message["tool_call_id"]]
-        turns, later = turns + due, [turn for turn in later if turn not in due]
+        if message["role"] == "tool":
+            turns += later.pop(message["tool_call_id"], ())
+        else:
+            turns += chain(*later.values())
+            later = {}
         if len(calls := message.get("tool_calls", ())) > 1:
-            later = [message | {"tool_calls": calls[:1]}]
-            later += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+            for index, call in enumerate(calls):
+                turn = {"role": "assistant", "content": ""} if index else message
+                later.setdefault(call["id"], []).append(turn | {"tool_calls": [call]})
         else:
             turns.append(message)
-    return turns + later
+    return [*turns, *chain(*later.values())]
 
 
 def _with_results_answered(messages: list[Message]) -> list[Message]:
@@ -169,7 +174,7 @@ def _with_results_answered(messages: list[Message]) -> list[Message]:
 
 def _with_results_as_text(messages: list[Message], tagged: bool) -> list[Message]:
     """Results in a row, and what the user says next, make one turn: many templates insist that the roles alternate."""
-    turns: list[Message] = []
+    turns: list[list[Message]] = []
     after_result = False
     for message, following in zip(messages, [*messages[1:], {"role": "assistant"}], strict=True):
         if is_result := message["role"] == "tool":
@@ -180,8 +185,8 @@ def _with_results_as_text(messages: list[Message], tagged: bool) -> list[Message
                 "content": f"<tool_response>\n{message['content']}\n</tool_response>" if tagged else text,
             }
         if after_result and message["role"] == "user":
-            turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}\n{message['content']}"}
+            turns[-1].append(message)
         else:
-            turns.append(message)
+            turns.append([message])
         after_result = is_result
-    return turns
+    return [turn[0] | {"content": "\n".join(message["content"] for message in turn)} for turn in turns]

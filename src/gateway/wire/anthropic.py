@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 import msgspec
 from msgspec import Meta, Raw, Struct, field
 
+from gateway.core import limits
 from gateway.core.calls import (
     Call,
     CallPiece,
@@ -20,6 +21,7 @@ from gateway.core.calls import (
     Stop,
     Tool,
     ToolChoice,
+    ToolName,
     Usage,
     past_call,
     tool_result,
@@ -28,6 +30,7 @@ from gateway.core.errors import RequestError, Unsupported
 from gateway.wire import openai
 from gateway.wire.decoding import convert, read_object
 from gateway.wire.exchange import named_event
+from gateway.wire.sizes import check_lists
 from gateway.wire.unsupported import FOREIGN, refuse
 
 StopReason = Literal["end_turn", "stop_sequence", "tool_use", "max_tokens", "model_context_window_exceeded"]
@@ -100,7 +103,7 @@ class Turn(Struct):
 
 
 class CustomTool(Struct):
-    name: Annotated[str, Meta(min_length=1, max_length=256)]
+    name: ToolName
     input_schema: dict[str, Any]
     type: Literal["custom"] | None = None
     description: str | None = None
@@ -193,7 +196,7 @@ class TokenCountRequest(Struct, kw_only=True):
 
 class MessagesRequest(TokenCountRequest, kw_only=True):
     max_tokens: Count
-    stop_sequences: Annotated[list[Stop], Meta(max_length=256)] = []
+    stop_sequences: Annotated[list[Stop], Meta(max_length=limits.STOPS)] = []
     stream: bool = False
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Probability | None = None
@@ -205,6 +208,7 @@ R = TypeVar("R", bound=TokenCountRequest)
 
 def read_request(body: bytes, kind: type[R]) -> tuple[R, Call]:
     fields = read_object(body)
+    check_lists(fields)
     refuse(fields, _LACKING, _ADVICE)
     try:
         request = convert(fields, kind)

@@ -9,6 +9,7 @@ from gateway.core.errors import RequestError, Unsupported
 from gateway.wire import chat_tools, openai
 from gateway.wire.decoding import convert
 from gateway.wire.formats import take_format
+from gateway.wire.sizes import check_json, check_lists
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
@@ -72,6 +73,9 @@ class ChunkChoice(Struct):
 
 
 def read_messages(messages: list[RequestMessage]) -> list[Message]:
+    functions = [call.function for message in messages for call in message.tool_calls or ()]
+    functions += [message.function_call for message in messages if message.function_call]
+    check_json((each.arguments.encode() for each in functions if isinstance(each.arguments, str)), "messages")
     return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
@@ -118,6 +122,7 @@ class ChatExchange(openai.Exchange):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, fields: dict[str, Any]) -> None:
+        check_lists(fields)
         form, tools = take_format(fields), convert(fields, chat_tools.ToolFields)
         openai.refuse_unsupported({name: value for name, value in fields.items() if name not in chat_tools.FIELDS})
         request = convert(fields, ChatRequest)

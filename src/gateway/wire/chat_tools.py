@@ -1,17 +1,17 @@
 """Tools in OpenAI's chat completions, and the `functions` that came before them."""
 
-from typing import Annotated, Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from gateway.core.calls import CallPiece, Delta, Tool, ToolChoice
+from gateway.core.calls import CallPiece, Delta, Tool, ToolChoice, ToolName
 from gateway.core.errors import RequestError, Unsupported
 
 FIELDS = ("tools", "tool_choice", "functions", "function_call")
 
 
 class Function(Struct):
-    name: Annotated[str, Meta(min_length=1, max_length=256)]
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from gateway.core import limits
 from gateway.core.embeddings import EmbeddingCall, Embeddings
 from gateway.core.errors import RequestError, Unsupported
 from gateway.wire.decoding import convert, read_object, texts_or_ids
 
-_MAX_INPUTS = 2048
 # Other servers' options that would change the vectors, with the value that doesn't.
 _UNSUPPORTED = {"add_special_tokens": True, "truncation_direction": "Right", "truncation_side": "right"}
 _UNSUPPORTED |= dict.fromkeys(("prompt_name", "input_type", "task", "normalize", "messages", "embed_dtype"), "")
@@ -26,8 +26,7 @@ class EmbeddingRequest(Struct, kw_only=True):
 
     def call(self) -> EmbeddingCall:
         inputs = texts_or_ids(self.input, "input")
-        if len(inputs) > _MAX_INPUTS:
-            raise RequestError(f"`input` may have {_MAX_INPUTS} entries at most. Split it.", "input")
+        limits.check(len(inputs), limits.EMBEDDING_INPUTS, "entries", "input", "Split it.")
         if (keep := self.truncate_prompt_tokens) is None:
             return EmbeddingCall(inputs, self.dimensions, self.truncate)
         if 0 <= keep < 3:  # the tokenizer's own may take two

@@ -4,8 +4,10 @@ from typing import Any
 
 import msgspec
 
+from gateway.core import limits
 from gateway.core.calls import Choices, Format, JsonSchema, Regex
 from gateway.core.errors import RequestError, Unsupported
+from gateway.wire.sizes import check_json
 
 _ANY_OBJECT = {"type": "object"}
 
@@ -14,7 +16,9 @@ def take_format(fields: dict[str, Any], typed: tuple[str, ...] = ("response_form
     """Takes the fields that it reads out of `fields`. Those in `typed` are objects with a `type`."""
     asked = [_typed(fields.pop(name), name) for name in typed if name in fields]
     asked += [read(fields.pop(name), name) for kind, read in _KINDS.items() if (name := f"guided_{kind}") in fields]
-    for kind, value in _object(fields.pop("structured_outputs", {}), "structured_outputs").items():
+    structured = _object(fields.pop("structured_outputs", {}), "structured_outputs")
+    limits.check(len(structured), limits.FIELDS, "fields", "structured_outputs")
+    for kind, value in structured.items():
         param = f"structured_outputs.{kind}"
         if value is None or value is False:
             continue
@@ -55,15 +59,18 @@ def _object(value: Any, param: str) -> dict[str, Any]:
 
 
 def _schema(value: Any, param: str) -> Format:
+    if isinstance(value, str):
+        check_json([value.encode()], param)
     try:
         return JsonSchema(_object(msgspec.json.decode(value) if isinstance(value, str) else value, param), param)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except msgspec.DecodeError as error:
         raise RequestError(f"`{param}` is not valid JSON: {error}.", param) from None
 
 
 def _regex(value: Any, param: str) -> Format:
     if not isinstance(value, str) or not value:
         raise RequestError(f"`{param}` must be a regular expression, as a string that is not empty.", param)
+    limits.check(len(value), limits.REGEX_CHARACTERS, "characters", param, "Shorten it, or use `guided_choice`.")
     return Regex(value, param)
 
 

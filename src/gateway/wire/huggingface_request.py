@@ -6,12 +6,14 @@ from msgspec import Meta
 
 from gateway.config.generation import NOT_APPLIED
 from gateway.config.manifest import Manifest, Text
-from gateway.core.calls import Call, Conversation, Count, Format, Options, Prompt, Stops
+from gateway.core import limits
+from gateway.core.calls import Call, Conversation, Count, Format, Options, Prompt, StopIds, Stops
 from gateway.core.errors import RequestError
 from gateway.wire.chat import RequestMessage, read_messages
 from gateway.wire.decoding import convert, tidied
 from gateway.wire.formats import take_format
 from gateway.wire.openai import Alternatives
+from gateway.wire.sizes import check_lists
 from gateway.wire.unsupported import FOREIGN, refuse
 
 Positive = Annotated[int, Meta(ge=1)]
@@ -24,7 +26,7 @@ _DEFAULTS = Options(max_tokens=100, do_sample=False)  # what InferenceClient's c
 class Request(Options, kw_only=True):
     """All the bodies in one, with their parameters brought to the top."""
 
-    inputs: Text | Annotated[list[Text], Meta(max_length=4096)] | None = None
+    inputs: Text | Annotated[list[Text], Meta(max_length=limits.CHOICES)] | None = None
     instruction: Text | None = None
     input: str = ""
     messages: list[RequestMessage] = []
@@ -35,7 +37,7 @@ class Request(Options, kw_only=True):
     temperature: Annotated[float, Meta(ge=0, le=1e3)] | None = None  # the limit of 2 is OpenAI's
     stop_sequences: Stops = []
     stop_strings: Stops = []
-    eos_token_id: int | list[int] = []
+    eos_token_id: int | StopIds = []
     truncate: Positive | None = None
     return_full_text: bool = False
     details: bool = False
@@ -55,6 +57,7 @@ class Request(Options, kw_only=True):
         if self.min_new_tokens is not None:
             given["min_tokens"] = self.min_new_tokens
         if stops := [*_listed(self.stop), *_listed(self.stop_sequences), *_listed(self.stop_strings)]:
+            limits.check(len(stops), limits.STOPS, "strings, over all its spellings", "stop")
             given["stop"] = stops
         # Here, unlike on OpenAI's routes, a caller can say do_sample; so a temperature alone doesn't overrule this.
         if self.do_sample is None and manifest.defaults.do_sample is False:
@@ -121,6 +124,7 @@ def read_request(body: dict[str, Any]) -> tuple[Request, Format | None]:
         raise RequestError("One of `inputs`, `instruction` and `messages` is required, and must not be empty.")
     if len(forms) > 1:
         raise RequestError(f"The body has {' and '.join(forms)}. Send only one of them.")
+    check_lists(fields)
     form = take_format(fields, typed=("grammar", "response_format"))
     refuse(fields, _LACKING, _ADVICE)
     request = convert(fields, Request)

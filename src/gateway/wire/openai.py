@@ -8,7 +8,8 @@ from typing import Annotated, Any, ClassVar, Generic, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from gateway.core.calls import Call, Count, Delta, Options, Prompt, Token, Usage
+from gateway.core import limits
+from gateway.core.calls import Call, Count, Delta, Options, Prompt, StopIds, Token, Usage
 from gateway.core.errors import RequestError, Unsupported
 from gateway.wire.exchange import event
 from gateway.wire.unsupported import FOREIGN, refuse
@@ -40,11 +41,11 @@ class StreamOptions(Struct):
 class Request(Options, kw_only=True):
     model: str | None = None
     max_completion_tokens: Count | None = None
-    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    n: Annotated[int, Meta(ge=1, le=limits.N)] = 1
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
-    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = {}
-    stop_token_ids: list[int] = []
+    logit_bias: dict[Annotated[str, Meta(max_length=20)], Annotated[float, Meta(ge=-100, le=100)]] = {}
+    stop_token_ids: StopIds = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
 

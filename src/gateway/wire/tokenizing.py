@@ -8,6 +8,7 @@ from gateway.core.calls import Call
 from gateway.core.errors import RequestError
 from gateway.wire.chat import ChatExchange, RequestMessage
 from gateway.wire.decoding import convert, read_object
+from gateway.wire.sizes import check_lists
 
 
 class TokenizeRequest(Struct, kw_only=True):
@@ -29,7 +30,7 @@ class Tokenized(Struct):
 
 class DetokenizeRequest(Struct, kw_only=True):
     model: str | None = None
-    tokens: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(max_length=4_000_000)] = []
+    tokens: list[Annotated[int, Meta(ge=0)]] = []
 
 
 class Detokenized(Struct):
@@ -49,7 +50,8 @@ class TokenizerInfo(Struct, kw_only=True):
 
 def read_tokenize(body: bytes) -> tuple[TokenizeRequest, Call | None]:
     """And for messages, the call that a chat would make of them."""
-    request = convert(fields := read_object(body), TokenizeRequest)
+    check_lists(fields := read_object(body))
+    request = convert(fields, TokenizeRequest)
     if (request.prompt is None) == (not request.messages):
         raise RequestError("Send either `prompt` or `messages`.", "prompt")
     if request.messages and request.add_special_tokens:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gateway.core import limits
 from gateway.core.calls import Message, past_call, tool_result
 from gateway.core.errors import RequestError
 from gateway.wire.responses.items import (
@@ -16,6 +17,7 @@ from gateway.wire.responses.items import (
     Refusal,
     new_id,
 )
+from gateway.wire.sizes import check_json
 
 _PREFIXES = {MessageItem: "msg", ReasoningItem: "rs", FunctionCall: "fc", FunctionCallOutput: "fco"}
 
@@ -37,7 +39,10 @@ def complete(items: list[Item], earlier: list[Item]) -> None:
 
 def messages_of(instructions: str | None, items: list[Item]) -> list[Message]:
     """An assistant's reasoning, text and calls are items of their own, but one turn."""
+    limits.check(len(items), limits.MESSAGES, "entries, with those before it", "input", "Start a new chain.")
+    check_json((item.arguments.encode() for item in items if isinstance(item, FunctionCall)), "input")
     messages: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
+    more_system: list[str] = []
     called: set[str] = set()
 
     def turn(*unless: str) -> Message:
@@ -66,11 +71,12 @@ def messages_of(instructions: str | None, items: list[Item]) -> list[Message]:
             case MessageItem(role="user"):
                 messages.append({"role": "user", "content": _text(item.content)})
             case _ if len(messages) == 1 and messages[0]["role"] == "system":  # many templates read only the first
-                messages[0]["content"] += "\n\n" + _text(item.content)
+                more_system.append(_text(item.content))
             case _:
                 messages.append({"role": "system", "content": _text(item.content)})
     if not messages:
         raise RequestError("`input` is required, and must not be empty.", "input")
+    messages[0]["content"] = "\n\n".join([messages[0]["content"], *more_system])
     return messages
 
 

@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from gateway.core import limits
 from gateway.core.calls import Format
 from gateway.core.errors import RequestError, Unsupported
 from gateway.wire.decoding import convert, read_object
 from gateway.wire.formats import take_format
 from gateway.wire.openai import refuse_unsupported
 from gateway.wire.responses.request import ResponseRequest
+from gateway.wire.sizes import check_lists
 from gateway.wire.unsupported import refuse
 
 _ITEMS = ("message", "reasoning", "function_call", "function_call_output", "item_reference")
@@ -37,6 +39,7 @@ _ADVICE = {
 def read_request(body: bytes) -> tuple[ResponseRequest, Format | None]:
     """With the format, if it is asked for as chat or another server would."""
     fields = read_object(body)
+    check_lists(fields, "input")
     form = take_format(fields)
     inner = {f"{name}.{key}": value for name in ("text", "reasoning") for key, value in _tidy(fields.get(name)).items()}
     refuse({name: value for name, value in (fields | inner).items() if name in _LACKING}, _LACKING, _ADVICE)
@@ -95,6 +98,7 @@ def _tidy(value: Any) -> dict[str, Any]:
     """Takes an object's nulls out, in place: the SDKs write one for each field that an item lacks."""
     if not isinstance(value, dict):
         return {}
+    limits.check(len(value), limits.FIELDS, "fields in one object", None)
     for name in [name for name, inner in value.items() if inner is None]:
         del value[name]
     return value

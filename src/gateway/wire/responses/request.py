@@ -68,7 +68,8 @@ class ResponseRequest(openai.Request, kw_only=True):
 
     @property
     def references(self) -> list[str]:
-        return [item.id for item in self.input if isinstance(item, ItemReference)]
+        items = [] if isinstance(self.input, str) else self.input
+        return [item.id for item in items if isinstance(item, ItemReference)]
 
     def items(self, referenced: dict[str, Item]) -> list[Item]:
         if isinstance(self.input, str):

@@ -1,0 +1,101 @@
+"""A new grammar is first compiled in a small process that has only so much time and memory.
+
+llguidance's own limits miss many costs: a schema of 4 kB can take it minutes and gigabytes, and no thread can be
+stopped. What passes here is safe to compile again, in this process or in an engine.
+"""
+
+import contextlib
+import functools
+import pickle
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+
+import msgspec
+
+from gateway.core import limits
+from gateway.core.errors import RequestError
+from gateway.text.grammar import grammar
+from gateway.text.shape import Shape
+
+_OVER_BUDGET = (-signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV)  # time, memory, stack
+
+_turns = threading.Semaphore(2)
+_idle: list[subprocess.Popen[bytes]] = []
+
+
+def tried_grammar(shape: Shape, opener_id: int | None) -> str:
+    """As `grammar`. Blocks."""
+    param = shape.format.param if shape.format and not shape.tools else "tools"
+    tools = tuple(msgspec.structs.replace(tool, description="") for tool in shape.tools)
+    size = len(msgspec.json.encode([shape.format, [tool.parameters for tool in tools]]))
+    limits.check(size, limits.GRAMMAR_BYTES, "bytes of schemas and formats", param, "Shorten it.")
+    job = replace(shape, tools=tools, max_reasoning_tokens=None), opener_id, limits.GRAMMAR_SECONDS
+    outcome = _outcome(pickle.dumps(job))
+    if outcome is None:
+        raise RequestError(
+            f"`{param}` takes more than {limits.GRAMMAR_SECONDS} seconds or {limits.GRAMMAR_MEMORY >> 20} MiB to "
+            "compile, which is this server's limit. Send fewer or simpler schemas and patterns.",
+            param,
+        )
+    if isinstance(outcome, tuple):
+        raise RequestError(*outcome)
+    return outcome
+
+
+@functools.lru_cache(64)
+def _outcome(job: bytes) -> str | tuple[str, str] | None:
+    """The grammar, or an error's message and param, or None if it costs too much."""
+    with _turns:
+        while True:
+            process, is_new = _take()
+            assert process.stdin and process.stdout
+            try:
+                process.stdin.write(job)
+                process.stdin.flush()
+                outcome: str | tuple[str, str] = pickle.load(process.stdout)
+            except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+                _, complaint = process.communicate()
+            else:
+                _idle.append(process)
+                return outcome
+            if process.returncode in _OVER_BUDGET:
+                return None
+            if is_new:  # else it may have been killed while idle
+                raise RuntimeError(f"a grammar's trial ended with {process.returncode}: {complaint[-1000:]!r}")
+
+
+def _take() -> tuple[subprocess.Popen[bytes], bool]:
+    with contextlib.suppress(IndexError):
+        return _idle.pop(), False
+    command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True), True
+
+
+def _serve() -> None:
+    """Until its input closes, so it can't outlive the server."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(ValueError, OSError):  # macOS has no such limit
+        resource.setrlimit(resource.RLIMIT_DATA, (limits.GRAMMAR_MEMORY, limits.GRAMMAR_MEMORY))
+    while True:
+        try:
+            shape, opener_id, seconds = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        try:
+            outcome: object = grammar(shape, opener_id)
+        except RequestError as error:
+            outcome = str(error), error.param
+        except MemoryError:
+            signal.raise_signal(signal.SIGABRT)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        pickle.dump(outcome, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,53 @@
+import pytest
+
+from gateway.core import limits
+from gateway.core.calls import JsonSchema, Regex, Tool
+from gateway.core.errors import RequestError
+from gateway.text import trial
+from gateway.text.grammar import grammar
+from gateway.text.shape import Shape
+
+
+def doubling(levels):
+    """With a keyword beside it, a reference is compiled anew at each use."""
+
+    def level(number):
+        below = {"$ref": f"#/$defs/{number + 1}", "type": "object"}
+        return {"properties": {"a": below, "b": below}}
+
+    return {"$ref": "#/$defs/0", "$defs": {str(number): level(number) for number in range(levels)} | {str(levels): {}}}
+
+
+def is_as_usual(pattern):
+    shape = Shape(format=Regex(pattern, "x"))
+    return trial.tried_grammar(shape, None) == grammar(shape, None)
+
+
+@pytest.mark.parametrize(
+    ("shape", "param"),
+    [
+        (Shape(format=Regex("(?i)" + r"\p{Any}" * 1400, "guided_regex")), "guided_regex"),
+        (Shape(tools=(Tool("f", parameters=doubling(40)),)), "tools"),
+    ],
+)
+def test_a_grammar_that_takes_too_long_is_refused_and_the_next_compiles(monkeypatch, shape, param):
+    with monkeypatch.context() as patch, pytest.raises(RequestError, match="to compile") as raised:
+        patch.setattr(limits, "GRAMMAR_SECONDS", 0.1)
+        trial.tried_grammar(shape, None)
+    assert raised.value.param == param
+    assert is_as_usual(param)
+
+
+@pytest.mark.extended
+def test_a_grammar_that_takes_too_much_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(limits, "GRAMMAR_SECONDS", 600)
+    with pytest.raises(RequestError, match="to compile"):
+        trial.tried_grammar(Shape(format=JsonSchema(doubling(40), "x")), None)
+
+
+def test_a_process_that_was_killed_while_idle_is_replaced():
+    assert is_as_usual("before")
+    for process in trial._idle:
+        process.kill()
+        process.wait()
+    assert is_as_usual("after")
