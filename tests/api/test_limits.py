@@ -94,7 +94,7 @@ def test_json_in_strings_has_the_same_limits(server, route):
         (CHAT, {"guided_choice": ["a" * 1000] * 2100}, "2,097,152 bytes"),
         (CHAT, {"guided_json": {"enum": ["a" * 1000] * 2100}}, "2,097,152 bytes"),
         (CHAT, {"guided_choice": ["a" * 300_000], "n": 128}, "Lower `n`"),
-        pytest.param(CHAT, {"guided_regex": "(?i)" + r"\p{Any}" * 1400}, "3 seconds", marks=pytest.mark.extended),
+        pytest.param(CHAT, {"guided_regex": "(?i)" + r"\p{Any}" * 1400}, "5 seconds", marks=pytest.mark.extended),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,13 +1,15 @@
-"""Requests that Schemathesis draws from our own spec, valid and not. For a longer search, set FUZZ_EXAMPLES and FUZZ_SEED."""
+"""Requests that Schemathesis draws from our own spec, valid and not. FUZZ_EXAMPLES and FUZZ_SEED widen the search."""
 
+import copy
 import os
+import random
 import re
 from collections import Counter
 
 import pytest
+import requests
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, seed, settings
-from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
 pytestmark = pytest.mark.extended
@@ -16,6 +18,38 @@ EXAMPLES, SEED = int(os.environ.get("FUZZ_EXAMPLES", 10)), int(os.environ.get("F
 MODELS = ["tiny", "tuned", "hermes", "llama3", "mistral", "phi4", "plain", "math", "alpaca"]
 SOUND = {"messages": [{"role": "user", "content": "Hello"}], "prompt": "Hello", "input": "Hello", "max_tokens": 4}
 LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens")
+# Schemathesis takes minutes to negate the larger schemas, so `spoiled` makes most of the invalid bodies.
+NEGATIVE = ("/v1/completions", "/v1/embeddings", "/detokenize", "/v1/load_lora_adapter")
+SPOILED = 3  # for each body
+ODD = [
+    None,
+    True,
+    -1,
+    0,
+    0.5,
+    2**63,
+    10**30,
+    1e308,
+    "",
+    "a",
+    "\0",
+    [],
+    [None],
+    [[]],
+    [{}],
+    {},
+    {"type": []},
+    {"a": None},
+]
+
+
+def spoiled(value, chance):
+    """With something odd in one place, at any depth."""
+    if not value or not isinstance(value, dict | list):
+        return copy.deepcopy(chance.choice(ODD))
+    value, key = copy.copy(value), chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    value[key] = spoiled(value[key] if chance.random() < 0.7 else None, chance)
+    return value
 
 
 def tamed(body, model):
@@ -43,35 +77,42 @@ def test_no_request_gets_a_5xx(server):
     models = server.http.get("/v1/models").json()
     stored = server.reply("responses", model="tiny", input="Hello", max_output_tokens=2)["id"]
     schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
-    answered, faults = Counter(), {}
+    answered, faults, chance = Counter(), {}, random.Random(SEED)
 
-    def send(case, model, is_real):
-        real = {"name": model, "response_id": stored} if is_real and case.method != "DELETE" else {}
-        case.path_parameters = {name: real.get(name, value) for name, value in case.path_parameters.items()}
-        body = tamed(case.body, model) if isinstance(case.body, dict) else case.body
+    def send(case, body, model):
+        """Returns the body in the last form that was sent."""
         for _ in range(12):
-            case.body = body
-            response = case.call(base_url=server.url, timeout=120)
+            case.body = sent = tamed(body, model) if isinstance(body, dict) else body
+            response = case.call(base_url=server.url, session=session, timeout=120)
             answered[case.operation.label] += response.status_code == 200
             if response.status_code >= 500 or "Its log has the details" in response.text:  # the latter in a stream
-                faults[case.operation.label, response.text[-300:]] = body
-            if response.status_code != 400 or not isinstance(body, dict) or not (body := mended(body, response)):
-                return
-            body = tamed(body, model)
+                faults[case.operation.label, response.text[-300:]] = sent
+            if response.status_code != 400 or not isinstance(sent, dict) or not (body := mended(sent, response)):
+                break
+        return sent
 
-    for operation in (result.ok() for result in schema.get_all_operations()):
-        if operation.path.startswith("/admin/") and operation.method.upper() != "GET":
-            continue  # a first key would close the server to the other tests
-        for mode in GenerationMode:
+    def fuzz(operation, mode):
+        @seed(SEED)
+        @settings(max_examples=EXAMPLES, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+        @given(operation.as_strategy(generation_mode=mode))
+        def each(case):
+            model = chance.choice(MODELS)
+            real = {"name": model, "response_id": stored} if chance.random() < 0.7 and case.method != "DELETE" else {}
+            case.path_parameters = {name: real.get(name, value) for name, value in case.path_parameters.items()}
+            body = send(case, case.body, model)
+            for _ in range(SPOILED if isinstance(body, dict) else 0):
+                send(case, spoiled(body, chance), model)
 
-            @seed(SEED)
-            @settings(max_examples=EXAMPLES, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
-            @given(operation.as_strategy(generation_mode=mode), st.sampled_from(MODELS), st.booleans())
-            def fuzz(case, model, is_other):
-                send(case, model, not is_other)
+        each()
 
-            if mode is GenerationMode.POSITIVE or operation.body:
-                fuzz()
+    with requests.Session() as session:
+        session.trust_env = False
+        for operation in (result.ok() for result in schema.get_all_operations()):
+            if operation.path.startswith("/admin/") and operation.method.upper() != "GET":
+                continue  # a first key would close the server to the other tests
+            fuzz(operation, GenerationMode.POSITIVE)
+            if operation.path in NEGATIVE:
+                fuzz(operation, GenerationMode.NEGATIVE)
 
     print(answered)
     assert not faults

@@ -33,7 +33,7 @@ REQUEST_GRAMMAR_BYTES = 32 << 20  # the engine holds a copy for each choice
 REGEX_CHARACTERS = 10_000
 REQUIRED_KEYS = 2000
 REFERENCE_DEPTHS = 1500  # the sum, over distinct `$ref`s, of how deep each stands
-GRAMMAR_SECONDS = 3  # of processor time
+GRAMMAR_SECONDS = 5  # of processor time
 GRAMMAR_MEMORY = 512 << 20
 
 EMBEDDING_INPUTS = 2048

@@ -42,7 +42,8 @@ async def embed(
         if len(text) > _LONGEST and not truncate:
             raise InputTooLong(index, f"{len(text)} characters", limit)
 
-    vectors, tokens, size = [], 0, 4 * dimensions
+    vectors: list[bytes] = []
+    tokens, size = 0, 4 * dimensions
     for lot in _lots(text[:_LONGEST] for text in texts):
         done = await model.base.engine.embed(Embed(lot, limit, truncate, dimensions))
         for index, count in enumerate(done.tokens, len(vectors)):

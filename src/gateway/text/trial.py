@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 from dataclasses import replace
 
 import msgspec
@@ -56,23 +57,25 @@ def _outcome(job: bytes) -> str | tuple[str, str] | None:
             try:
                 process.stdin.write(job)
                 process.stdin.flush()
-                outcome: str | tuple[str, str] = pickle.load(process.stdout)
+                outcome: str | tuple[str, str] | RuntimeError = pickle.load(process.stdout)
             except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-                _, complaint = process.communicate()
+                process.communicate()
             else:
                 _idle.append(process)
+                if isinstance(outcome, RuntimeError):
+                    raise outcome
                 return outcome
             if process.returncode in _OVER_BUDGET:
                 return None
             if is_new:  # else it may have been killed while idle
-                raise RuntimeError(f"a grammar's trial ended with {process.returncode}: {complaint[-1000:]!r}")
+                raise RuntimeError(f"a grammar's trial ended with {process.returncode}")
 
 
 def _take() -> tuple[subprocess.Popen[bytes], bool]:
     with contextlib.suppress(IndexError):
         return _idle.pop(), False
     command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True), True
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True), True
 
 
 def _serve() -> None:
@@ -92,6 +95,8 @@ def _serve() -> None:
             outcome = str(error), error.param
         except MemoryError:
             signal.raise_signal(signal.SIGABRT)
+        except Exception:
+            outcome = RuntimeError(traceback.format_exc())
         signal.setitimer(signal.ITIMER_PROF, 0)
         pickle.dump(outcome, sys.stdout.buffer)
         sys.stdout.buffer.flush()
