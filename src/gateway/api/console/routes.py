@@ -1,15 +1,56 @@
-"""The console's page and files."""
+"""The console's page and files. They need no key, so they hold no data: the page asks the API for it."""
 
-from litestar import MediaType, get
+import functools
+from importlib.resources import files
+from pathlib import PurePath
 
-from gateway.api.guards import PUBLIC
-from gateway.api.model_urls import not_under_a_model
+from litestar import Response, Router, get
+from litestar.exceptions import NotFoundException
+
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # with the next, innerHTML and its kin throw
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "content-security-policy": "; ".join(_POLICY),
+    "x-frame-options": "DENY",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-cache",  # or an upgrade could mix old modules with new
+}
+_PAGE = "index.html"
 
 
-@get("/", media_type=MediaType.HTML, opt=PUBLIC, guards=[not_under_a_model])
-async def page() -> str:
-    return "<title>gateway</title>"
+@get("/")
+async def page() -> Response[bytes]:
+    return _response(_PAGE)
 
 
-# Not a router: it would bring a second handler for OPTIONS /, which Litestar refuses.
-handlers = [page]
+@get("/console/{file:str}")
+async def static(file: str) -> Response[bytes]:
+    if file == _PAGE or file not in _files():  # the page's relative links hold only at the root
+        raise NotFoundException
+    return _response(file)
+
+
+def _response(name: str) -> Response[bytes]:
+    return Response(_files()[name], media_type=_TYPES[PurePath(name).suffix], headers=_HEADERS)
+
+
+@functools.cache
+def _files() -> dict[str, bytes]:
+    """A request picks among these, and never makes a path."""
+    folder = files(__package__).joinpath("static")
+    return {each.name: each.read_bytes() for each in folder.iterdir() if PurePath(each.name).suffix in _TYPES}
+
+
+router = Router("/", route_handlers=[page, static])
