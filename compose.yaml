@@ -1,10 +1,12 @@
 # On a GPU:  GATEWAY_API_KEY=… docker compose up
 # On a CPU:  GATEWAY_API_KEY=… docker compose up gateway-cpu
+# With a chat UI at http://127.0.0.1:3000, add `open-webui`:  … docker compose up gateway open-webui
 
 x-gateway: &gateway
   build: .
   init: true
   restart: on-failure:3
+  stop_grace_period: 40s  # the server drains for up to 30
   ports:
     - "${GATEWAY_PORT:-8000}:8000"
   volumes:
@@ -37,7 +39,26 @@ services:
     environment:
       <<: *environment
       GATEWAY_DEVICE: cpu
+    networks:
+      default:
+        aliases: [gateway]  # so that other services need not know which of the two runs
+
+  # It depends on neither gateway service, for that would start it.
+  open-webui:
+    image: ghcr.io/open-webui/open-webui:v0.12.4
+    profiles: [webui]
+    restart: on-failure:3
+    ports:
+      - "127.0.0.1:${WEBUI_PORT:-3000}:8080"  # whoever signs up first is its admin
+    volumes:
+      - webui:/app/backend/data
+    environment:
+      OPENAI_API_BASE_URL: http://gateway:8000/v1
+      OPENAI_API_KEY: "${WEBUI_GATEWAY_KEY:-${GATEWAY_API_KEY:-}}"
+      ENABLE_OLLAMA_API: "false"
+      DEFAULT_MODEL_METADATA: '{"capabilities": {"builtin_tools": false}}'
 
 volumes:
   cache:
   state:
+  webui:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import grimp
 import pytest
@@ -32,6 +33,26 @@ def test_compose_accepts_the_file():
     for service in services.values():
         assert service["environment"].items() >= {"GATEWAY_API_KEY": "k", "HF_TOKEN": "t"}.items()
         assert {volume["target"] for volume in service["volumes"]} == {"/app/adapters", "/cache", "/state"}
+        assert service["stop_grace_period"] == "40s"
+
+
+def test_open_webui_reaches_either_gateway():
+    services = json.loads(compose("--profile", "*", GATEWAY_API_KEY="k", GATEWAY_PORT="9").stdout)["services"]
+    webui = services.pop("open-webui")
+    assert webui["profiles"] == ["webui"]
+    assert re.search(r":v\d+\.\d+\.\d+$", webui["image"])
+    assert [port["host_ip"] for port in webui["ports"]] == ["127.0.0.1"]
+    assert [volume["source"] for volume in webui["volumes"]] == ["webui"]
+    assert "depends_on" not in webui
+    assert json.loads(webui["environment"]["DEFAULT_MODEL_METADATA"]) == {"capabilities": {"builtin_tools": False}}
+    url = urlsplit(webui["environment"]["OPENAI_API_BASE_URL"])
+    assert services.keys() == {"gateway", "gateway-cpu"}
+    for name, service in services.items():
+        assert url.hostname in [name, *(service["networks"]["default"] or {}).get("aliases", ())]
+        assert (url.port, url.path) == (service["ports"][0]["target"], "/v1")
+    assert webui["environment"]["OPENAI_API_KEY"] == "k"
+    own = json.loads(compose("--profile", "webui", GATEWAY_API_KEY="k", WEBUI_GATEWAY_KEY="w").stdout)["services"]
+    assert own["open-webui"]["environment"]["OPENAI_API_KEY"] == "w"
 
 
 def test_compose_wants_a_key():
