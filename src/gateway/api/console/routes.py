@@ -4,8 +4,11 @@ import functools
 from importlib.resources import files
 from pathlib import PurePath
 
-from litestar import Response, Router, get
+from litestar import Response, get
 from litestar.exceptions import NotFoundException
+
+from gateway.api.guards import PUBLIC
+from gateway.api.model_urls import not_under_a_model
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
@@ -30,12 +33,12 @@ _HEADERS = {
 _PAGE = "index.html"
 
 
-@get("/")
+@get("/", opt=PUBLIC, guards=[not_under_a_model])
 async def page() -> Response[bytes]:
     return _response(_PAGE)
 
 
-@get("/console/{file:str}")
+@get("/console/{file:str}", opt=PUBLIC, guards=[not_under_a_model])
 async def static(file: str) -> Response[bytes]:
     if file == _PAGE or file not in _files():  # the page's relative links hold only at the root
         raise NotFoundException
@@ -53,4 +56,5 @@ def _files() -> dict[str, bytes]:
     return {each.name: each.read_bytes() for each in folder.iterdir() if PurePath(each.name).suffix in _TYPES}
 
 
-router = Router("/", route_handlers=[page, static])
+# Not a router: it would bring a second handler for OPTIONS /, which Litestar refuses.
+handlers = [page, static]
