@@ -20,6 +20,7 @@ MARKUP = "<img src=x onerror=alert(1)>"
 HOSTILE = f"z{MARKUP} '\"\\n $(echo x) `y` {{é😀}}"
 PROMPT = "Tell me a story about a river, a lamp and three small boats!"
 PATIENCE = 60_000  # ms
+HURRY = "{ const later = setTimeout; window.setTimeout = (task, ms) => later(task, ms / 4); }"  # the polls
 END_THINK = families.FIRST_ADDED + 3
 
 
@@ -55,14 +56,17 @@ def page(browser):
     """
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
         context.set_default_timeout(PATIENCE)
+        context.add_init_script(HURRY)
         page, errors, urls = context.new_page(), [], []
         page.expected = ["status of 401"]
         page.on("pageerror", lambda error: errors.append(str(error)))
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.on("request", lambda request: urls.append(request.url))
         yield page
+        unexpected = [error for error in errors if not any(each in error for each in page.expected)]
+        page.unroute_all(behavior="ignoreErrors")  # or a poll in flight could fail the next test
+        assert unexpected == []
         assert page.locator("img").count() == 1  # the logo
-        assert [error for error in errors if not any(each in error for each in page.expected)] == []
         assert [url for url in urls if not url.startswith(page.root) or KEY in url] == []
 
 
@@ -220,7 +224,7 @@ def test_reasoning_is_set_apart(page, keyed):
 
 def test_the_charts_follow_a_stream_and_stop_ends_it(page, keyed):
     def chart(title, series):
-        return page.get_by_role("figure", name=title).locator("dl div", has_text=series).locator("dd")
+        return page.locator(f'figure[aria-label="{title}"]').locator("dl div", has_text=series).locator("dd")
 
     def cancelled():
         return sum(row["cancelled"] for row in keyed.http.get("/v1/usage").json()["data"])
@@ -228,16 +232,15 @@ def test_the_charts_follow_a_stream_and_stop_ends_it(page, keyed):
     before, positive = cancelled(), re.compile("[1-9]")
     visit(page, keyed.url)
     expect(chart("Tokens a second", "generated")).to_have_text("0")  # so there is a scrape to count from
-    panes = ask(page, 90_000, ignore_eos=True)
-    go(page, "Metrics")  # which also spares the browser laying out the replies
+    panes = ask(page, 90_000, ignore_eos=True, top_logprobs=0)
     expect(chart("Requests in progress", "running")).to_have_text("2")
     expect(chart("Tokens a second", "generated")).to_have_text(positive)
-    go(page, "Playground")
+    for pane in panes:
+        expect(pane.locator("dl div", has_text="Tokens/s")).to_have_text(positive)
     page.get_by_role("button", name="Stop").click()
     for pane in panes:
         expect(pane.locator(".state")).to_contain_text("Stopped")
         assert pane.locator(".answer").text_content()
-        assert re.search(positive, readings(pane)["Tokens/s"])
     wait_until(lambda: cancelled() == before + 2)
     for pane in ask(page):
         finished(pane)
@@ -392,7 +395,7 @@ def test_it_outlasts_a_server_that_loads_refuses_or_goes_away(page, keyed):
 
     page.route("**/*", lambda route: route.abort("connectionrefused"))
     expect(page.locator("#trouble")).to_contain_text("The server doesn't answer.")
-    page.unroute_all()
+    page.unroute_all(behavior="ignoreErrors")
     expect(page.locator("#trouble")).to_be_hidden()
     finished(ask(page)[0])
 

@@ -8,7 +8,7 @@ const roughly = new Intl.NumberFormat("en", { notation: "compact", maximumSignif
 
 export const whole = (value) => numbers.format(value);
 export const rough = (value) => roughly.format(value);
-export const percent = (share) => `${rough(Math.round(share * 1000) / 10)}%`;
+export const percent = (share) => (share > 0 && share < 0.001 ? "<0.1%" : `${rough(Math.round(share * 1000) / 10)}%`);
 export const duration = (seconds) => (seconds < 0.9995 ? `${rough(seconds * 1000)} ms` : `${rough(seconds)} s`);
 export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 

@@ -5,6 +5,8 @@ import { Chart } from "./chart.js";
 import { $, duration, percent, rough } from "./dom.js";
 import { quantile, Scrape, total } from "./prometheus.js";
 
+const WINDOW = 10; // seconds that a point covers; over fewer, prompts are only spikes
+
 const latency = (histogram) => ({
   names: ["median", "95th percentile"],
   format: duration,
@@ -56,13 +58,16 @@ const CHARTS = [
 
 const charts = CHARTS.map((chart) => new Chart(chart));
 const note = $("#metrics-note");
-let last = null;
+let recent = []; // {scrape, time}, oldest first
 let isStarted = false;
 
 export function update({ caller }) {
   if (isStarted) return;
   isStarted = true;
-  if (caller.models) return closed();
+  if (caller.models) {
+    note.textContent = "The charts cover the whole server, so a key that is limited to some models can't see them.";
+    return;
+  }
   $("#charts").append(...charts.map((chart) => chart.node));
   poll(2, scrape, failed);
 }
@@ -70,20 +75,18 @@ export function update({ caller }) {
 async function scrape() {
   const now = new Scrape(await (await request("metrics")).text());
   const time = performance.now() / 1000;
-  if (last) {
-    const interval = { now, seconds: time - last.time, gained: (name) => now.since(last.scrape, name) };
+  while (recent.length > 1 && recent[1].time <= time - WINDOW) recent.shift();
+  if (recent.length) {
+    const [earlier] = recent;
+    const interval = { now, seconds: time - earlier.time, gained: (name) => now.since(earlier.scrape, name) };
     charts.forEach((chart, index) => chart.add(time, CHARTS[index].read(interval)));
   }
-  last = { scrape: now, time };
+  recent.push({ scrape: now, time });
   note.textContent = "";
 }
 
 function failed(error) {
-  last = null;
+  recent = [];
   note.textContent = `The charts are paused. ${error.message}`;
   return error.status !== 401;
-}
-
-function closed() {
-  note.textContent = "The charts cover the whole server, so a key that is limited to some models can't see them.";
 }

@@ -7,7 +7,7 @@ const MOST_ERRORS = 50;
 const filter = $("#model-filter");
 let status = null;
 
-const detail = (text) => Boolean(text) && element("small", {}, text);
+const detail = (text, attributes) => Boolean(text) && element("small", attributes, text);
 
 const COLUMNS = [
   {
@@ -25,7 +25,10 @@ const COLUMNS = [
     title: "State",
     cell: ({ name, state }) => [badge(state, TONES[state]), Object.hasOwn(status.errors, name) && badge("stale", "bad")],
   },
-  { title: "Kind", cell: ({ kind, base, contents }) => [base ? "adapter" : kind, detail(contents.join(", "))] },
+  {
+    title: "Kind",
+    cell: ({ kind, base, contents }) => [base ? "adapter" : kind, detail(contents.join("; "), { class: "contents" })],
+  },
   { title: "Backend", cell: (model) => model.backend },
   { title: "Weights", cell: (model) => model.weights },
   { title: "Device", cell: (model) => model.device },

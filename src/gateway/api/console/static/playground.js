@@ -57,6 +57,7 @@ class Pane {
     this.clear();
     const reply = new Reply(this.output);
     const times = { start: performance.now(), tokens: 0 };
+    const ticker = setInterval(() => this.measure(times), 200); // not for each token: there may be thousands a second
     let ending = "Finished";
     this.select.disabled = true;
     this.node.setAttribute("aria-busy", true);
@@ -73,13 +74,14 @@ class Pane {
         if (choice) reply.add(choice.delta, tokens);
         if (choice?.finish_reason) ending = ENDINGS[choice.finish_reason] ?? choice.finish_reason;
         times.tokens = chunk.usage?.completion_tokens ?? times.tokens + tokens.length;
-        this.measure(times);
       }
     } catch (error) {
       ending = signal.aborted ? "Stopped" : "Failed";
       const advice = error.wait ? ` Try again in ${error.wait} s.` : "";
       if (!signal.aborted) this.error.textContent = error.message + advice;
     }
+    clearInterval(ticker);
+    this.measure(times);
     this.state.textContent = `${ending} · seed ${body.seed}`;
     this.node.setAttribute("aria-busy", false);
     this.select.disabled = false;

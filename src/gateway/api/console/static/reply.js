@@ -28,7 +28,9 @@ export class Reply {
   }
 
   #write(part, said) {
-    for (const { text, tokens } of this.#alignment.take(said)) part.append(tokens.length ? this.#span(text, tokens) : text);
+    for (const { text, tokens } of this.#alignment.take(said)) {
+      part.append(tokens.length ? this.#span(text, tokens) : text);
+    }
   }
 
   #span(text, tokens) {
@@ -60,7 +62,7 @@ function choices(token) {
   const all = token.top_logprobs.some(isChosen) ? token.top_logprobs : [...token.top_logprobs, token];
   const lines = all.map((other) => {
     const probability = Math.exp(other.logprob);
-    const share = probability < 0.001 ? "<0.1%" : percent(probability);
+    const share = percent(Math.max(probability, Number.MIN_VALUE)); // never quite 0
     const line = element("li", {}, element("code", {}, visible(other.token)), element("span", {}, share));
     line.classList.toggle("chosen", isChosen(other));
     line.style.setProperty("--share", probability);
