@@ -13,7 +13,8 @@ const date = (seconds) => new Date(seconds * 1000).toLocaleString([], { dateStyl
 
 function state(key) {
   if (key.revoked_at !== null) return badge("revoked", "bad");
-  return key.expires_at !== null && key.expires_at * 1000 <= Date.now() ? badge("expired", "warn") : badge("active", "good");
+  if (key.expires_at !== null && key.expires_at * 1000 <= Date.now()) return badge("expired", "warn");
+  return badge("active", "good");
 }
 
 function limits(key) {

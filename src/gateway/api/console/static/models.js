@@ -23,7 +23,10 @@ const COLUMNS = [
   },
   {
     title: "State",
-    cell: ({ name, state }) => [badge(state, TONES[state]), Object.hasOwn(status.errors, name) && badge("stale", "bad")],
+    cell: ({ name, state }) => [
+      badge(state, TONES[state]),
+      Object.hasOwn(status.errors, name) && badge("stale", "bad"),
+    ],
   },
   {
     title: "Kind",
@@ -39,7 +42,8 @@ export function update(latest) {
   status = latest;
   const adapters = status.models.filter((model) => model.base).length;
   const failures = Object.keys(status.errors).length;
-  $("#model-count").textContent = `${counted(status.models.length - adapters, "model")}, ${counted(adapters, "adapter")}`;
+  const bases = status.models.length - adapters;
+  $("#model-count").textContent = `${counted(bases, "model")}, ${counted(adapters, "adapter")}`;
   Object.assign($("#error-count"), { textContent: whole(failures), hidden: !failures });
   draw();
 }
