@@ -13,7 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from servers import GATEWAY, cpu_name, note, serving
-from workloads import NOUNS
+
+from gateway.bench.workloads import WORDS
 
 TARGET = 0.9
 CLIENTS = {"single": 1, "batch of 16": 16}
@@ -39,7 +40,7 @@ def held_to_schema(round_number: int) -> dict[str, Any]:
 
 def rate(port: int, model: str, clients: int, tokens: int, more: dict[str, Any]) -> float:
     def complete(index: int) -> None:
-        messages = [{"role": "user", "content": f"List the people at the {NOUNS[index]} market, in JSON."}]
+        messages = [{"role": "user", "content": f"List the people at the {WORDS[index]} market, in JSON."}]
         body = {"model": model, "messages": messages, "max_tokens": tokens, "ignore_eos": True, "temperature": 0.7}
         connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
         connection.request("POST", "/v1/chat/completions", json.dumps(body | more))

@@ -32,7 +32,8 @@ class Handler(BaseHTTPRequestHandler):
                 top_p=body["top_p"],
             )
         new = output[0, prompt["input_ids"].shape[1] :]
-        reply = {"choices": [{"delta": {"content": tokenizer.decode(new)}}], "usage": {"completion_tokens": len(new)}}
+        usage = {"prompt_tokens": prompt["input_ids"].shape[1], "completion_tokens": len(new)}
+        reply = {"choices": [{"delta": {"content": tokenizer.decode(new)}, "finish_reason": "length"}], "usage": usage}
         self.send_response(200)
         self.end_headers()
         self.wfile.write(f"data: {json.dumps(reply)}\n\ndata: [DONE]\n\n".encode())

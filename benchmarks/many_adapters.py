@@ -23,7 +23,8 @@ from peft import LoraConfig
 from safetensors.torch import save_file
 from servers import GATEWAY, Server, cpu_name, note, serving
 from transformers import AutoConfig
-from workloads import BATCH, output_rate
+
+from gateway.bench.workloads import BATCH
 
 NAMES = [f"adapter{index:04}" for index in range(1000)]
 RANK, POOL_GB = 16, 0.2
@@ -97,7 +98,7 @@ def main() -> int:
             workload, rates = dataclasses.replace(BATCH, requests=64), []
             for _ in range(given.rounds):
                 sides = NAMES[:8], random.choices(NAMES, k=workload.requests)
-                rates.append([output_rate(server.port, names, workload) for names in sides])
+                rates.append([server.output_rate(names, workload) for names in sides])
                 note(" against ".join(f"{rate:.1f}" for rate in rates[-1]))
             few_rate, many_rate = map(statistics.harmonic_mean, zip(*rates, strict=True))
 

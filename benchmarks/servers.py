@@ -5,13 +5,16 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from workloads import WARM_UP, output_rate
+
+from gateway.bench.client import Client
+from gateway.bench.load import measure, warm_up
+from gateway.bench.workloads import Workload
 
 GATEWAY = ["-m", "gateway", "serve", "--port", "0", "--device", "cpu"]
 
@@ -20,6 +23,13 @@ GATEWAY = ["-m", "gateway", "serve", "--port", "0", "--device", "cpu"]
 class Server:
     port: int
     pid: int
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    def output_rate(self, models: list[str], workload: Workload) -> float:
+        return measure(Client(self.url, timeout=3600), models, workload).output_rate
 
     def resident_bytes(self) -> int:
         """Of all its processes. What they share is counted for each."""
@@ -32,7 +42,10 @@ def note(text: str) -> None:
 
 
 @contextmanager
-def serving(arguments: list[str], models: list[str]) -> Iterator[Server]:
+def starting(arguments: list[str]) -> Iterator[Callable[[], Server]]:
+    """Gives at once a function that waits for the server, so that several can load together."""
+    # No flag and no key may come from the caller's environment.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("GATEWAY_")}
     with (
         tempfile.TemporaryFile("a+") as log,
         tempfile.TemporaryDirectory() as state,
@@ -41,23 +54,37 @@ def serving(arguments: list[str], models: list[str]) -> Iterator[Server]:
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
-            env=os.environ | {"GATEWAY_STATE": state},
+            env=inherited | {"GATEWAY_STATE": state},
         ) as process,
     ):
-        try:
+
+        def wait() -> Server:
             assert process.stdout
             if not (address := re.search(r":(\d+)/v1", process.stdout.readline())):
                 log.seek(0)
                 raise SystemExit(log.read())
-            for model in models:
-                output_rate(int(address[1]), [model], WARM_UP)
-            yield Server(int(address[1]), process.pid)
+            return Server(int(address[1]), process.pid)
+
+        try:
+            yield wait
         finally:
             process.terminate()
+
+
+@contextmanager
+def serving(arguments: list[str], models: list[str]) -> Iterator[Server]:
+    with starting(arguments) as wait:
+        server = wait()
+        warm_up(Client(server.url), models)
+        yield server
+
+
+def cpu_level() -> str:
+    info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    return next((flag for flag in ("avx512_bf16", "avx512f", "avx2") if f" {flag} " in info), "no AVX2")
 
 
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
     name = re.search(r"model name\s*: (.*)", info)
-    level = next((flag for flag in ("avx512_bf16", "avx512f", "avx2") if f" {flag} " in info), "no AVX2")
-    return f"{name[1]} ({level})" if name else "a CPU"
+    return f"{name[1]} ({cpu_level()})" if name else "a CPU"

@@ -12,14 +12,15 @@ import tempfile
 from pathlib import Path
 
 import torch
+from assets import ADAPTERS
+from limits import NF4_BYTES
 from peft import LoraConfig, get_peft_model
 from servers import GATEWAY, Server, cpu_name, note, serving
 from transformers import AutoModelForCausalLM
-from workloads import BATCH, SINGLE, Workload, output_rate
 
-ADAPTERS = [f"adapter{index}" for index in range(8)]
+from gateway.bench.workloads import BATCH, SINGLE, Workload
+
 TRIAL = Workload(clients=1, requests=1, words=24, new_tokens=48)
-NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # a code, with its shares of a scale and of that scale's own
 
 
 def prepare(name: str, folder: Path) -> tuple[float, float]:
@@ -45,7 +46,7 @@ def best_dtype(name: str, adapters: list[str], models: list[str]) -> str:
     rates = {}
     for dtype in ("bfloat16", "float16", "float32"):
         with serving(handler(name, dtype, adapters[:1]), models[:1]) as server:
-            rates[dtype] = output_rate(server.port, models[:1], TRIAL)
+            rates[dtype] = server.output_rate(models[:1], TRIAL)
         note(f"generate() in {dtype}: {rates[dtype]:.1f} tokens/s")
     return max(rates, key=rates.__getitem__)
 
@@ -53,7 +54,7 @@ def best_dtype(name: str, adapters: list[str], models: list[str]) -> str:
 def medians(servers: list[Server], models: list[str], workload: Workload, runs: int) -> list[float]:
     rates = []
     for _ in range(runs):
-        rates.append([output_rate(server.port, models, workload) for server in servers])
+        rates.append([server.output_rate(models, workload) for server in servers])
         note(" against ".join(f"{rate:.1f}" for rate in rates[-1]))
     return [statistics.median(column) for column in zip(*rates, strict=True)]
 

@@ -13,9 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from benchmarks.gpu_check.models import RandomModel
 from benchmarks.gpu_check.table import Table, aim
-from benchmarks.workloads import BATCH, PREFILL, SHARED, SINGLE, Workload
 from gateway.backends.checkpoint import Checkpoint
 from gateway.backends.placement import weight_bytes
+from gateway.bench.workloads import BATCH, PREFILL, SHARED, SINGLE, Workload
 from gateway.core.files import MODEL_WEIGHTS
 from gateway.runtime.machine import free_memory, return_freed_memory
 from gateway.runtime.rehearsal import step_bytes
