@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
 
+from gateway.cli import bench
 from gateway.cli.flags import day, flag, host, moment, number, one_of, origin, several
 from gateway.config.settings import DEFAULT_MODEL, Settings, check_device
 from gateway.core.specs import Dtype, Hardware, KernelChoice, Quantize
@@ -122,7 +123,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _add_model_flags(check)
     flag(check, "verify", "compare the logprobs with those of transformers and PEFT", False)
 
-    if not argv or argv[0] not in ("serve", "check"):
+    bench.add_arguments(commands.add_parser("bench", help="measure any OpenAI-compatible server", allow_abbrev=False))
+
+    if not argv or argv[0] not in ("serve", "check", "bench"):
         return parser.parse_args(argv)
     # Only this way may models stand on both sides of a flag.
     return commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0]))

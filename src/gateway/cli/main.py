@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import uvloop
 
-from gateway.cli import arguments, console
+from gateway.cli import arguments, bench, console
 from gateway.core.errors import LoadError, RequestError
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,8 @@ def _run(given: argparse.Namespace) -> int:
         from gateway.cli.serve import serve
 
         return uvloop.run(serve(arguments.settings_from(given), given))
+    if given.command == "bench":
+        return bench.run(given)
     if given.command == "check":
         from gateway.cli.check import check
 
