@@ -11,7 +11,15 @@ torch.compiler.set_stance("force_eager")  # or bitsandbytes spends half a minute
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-SLOW_FILES = ("tests/test_deployment", "tests/cuda", "tests/cli", "tests/service", "tests/api/test_served_parity")
+SLOW_FILES = (
+    "tests/test_deployment",
+    "tests/cuda",
+    "tests/cli",
+    "tests/service",
+    "tests/operations",
+    "tests/api/test_console",
+    "tests/api/test_served_parity",
+)
 
 
 def pytest_addoption(parser):

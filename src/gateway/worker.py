@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import queue
+import signal
 import socket
 import sys
 import threading
@@ -14,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NoReturn, TypeVar
 
 from gateway.core import channel
-from gateway.core.errors import LoadError, one_line
+from gateway.core.errors import LoadError, NoMemory, one_line
 from gateway.core.specs import AdapterInfo, AdapterSpec
 from gateway.engine.adapters import AdapterPool
 from gateway.engine.engine import Engine
@@ -164,9 +165,9 @@ class EmbeddingWorker:
 
 def _lacks_memory(error: BaseException | None) -> bool:
     torch = sys.modules.get("torch")  # importing it may be what has failed
-    kinds = (MemoryError, torch.OutOfMemoryError) if torch else MemoryError
+    kinds = (NoMemory, MemoryError, *([torch.OutOfMemoryError] if torch else []))
     while error:
-        if isinstance(error, kinds) or str(error).startswith("not enough memory"):
+        if isinstance(error, kinds):
             return True
         error = error.__context__
     return False
@@ -181,6 +182,7 @@ def _reason(error: Exception) -> str:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to every process, and the front one drains
     link = Link(socket.socket(fileno=int(sys.argv[1])))
     logging.getLogger("gateway").addHandler(link)
     logging.getLogger("gateway").propagate = False

@@ -79,7 +79,7 @@ def test_an_engine_that_is_still_loading_never_outlives_the_server(endless, endi
         wait_until(lambda: log.seek(0) or "loading" in log.read())
         [engine] = psutil.Process(process.pid).children()
         process.send_signal(ending)
-        assert process.wait(30) == (130 if ending == signal.SIGINT else -ending)
+        assert process.wait(30) == {signal.SIGKILL: -ending, signal.SIGTERM: 0, signal.SIGINT: 130}[ending]
         wait_until(lambda: gone(engine))
 
 

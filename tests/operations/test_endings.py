@@ -70,6 +70,7 @@ def test_kill_9_then_a_full_disk_then_sigterm(base, tmp_path):
                 lambda: metric(server, "vllm:num_requests_waiting") + metric(server, "vllm:num_requests_running") == 2
             )
             server.process.terminate()
+            engine.terminate()  # as systemd does
             wait_until(lambda: "waiting up to 600 s for" in server.log)
             engine.resume()
             assert finite.result(60).json()["usage"]["completion_tokens"] == 50

@@ -10,13 +10,12 @@ import time
 import pytest
 
 from gateway.config.settings import Settings
-from gateway.core.errors import EngineStopped, LoadError
+from gateway.core.errors import EngineStopped, LoadError, NoMemory
 from gateway.core.generation import Event, GenerationRequest, SamplingParams
 from gateway.core.specs import EngineStatus
 from gateway.service import engine_process, supervisor
 from gateway.service.engine import EngineDown, EngineLost
 from gateway.service.engine_process import EngineProcess
-from gateway.service.memory import NoMemory
 from gateway.service.residency import Residency
 from gateway.service.supervisor import Supervisor
 from tests.service import stand_in

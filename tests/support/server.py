@@ -53,7 +53,12 @@ class Server:
 
     @property
     def engines(self):
-        return psutil.Process(self.process.pid).children()
+        children = psutil.process_iter(["ppid", "cmdline"])  # a grammar's trial is a child too
+        return [
+            child
+            for child in children
+            if child.info["ppid"] == self.process.pid and "gateway.worker" in (child.info["cmdline"] or ())
+        ]
 
     def post(self, route, **body):
         return self.http.post(f"/v1/{route}", json=body)

@@ -1,5 +1,7 @@
 """An exchange's call to its reply, whole or streamed, in any dialect."""
 
+import asyncio
+import functools
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -14,6 +16,8 @@ from gateway.service.generation import Generation
 from gateway.service.model import ServedModel
 from gateway.wire.exchange import Exchange
 
+_QUICK_TOKENS = 1000  # with logprobs, writing a longer reply would hold up the other requests
+
 
 async def answer(request: AnyRequest, visit: Visit, model: ServedModel, exchange: Exchange) -> ASGIResponse:
     generation = await visit.generation(model, exchange.call)
@@ -22,9 +26,10 @@ async def answer(request: AnyRequest, visit: Visit, model: ServedModel, exchange
     choices = await unless_disconnected(request.receive, generation.collect())
     if choices is None:
         return ASGIResponse(status_code=499)
-    return ASGIResponse(
-        body=msgspec.json.encode(exchange.whole(choices, generation.usage)), media_type="application/json"
-    )
+    usage = generation.usage
+    write = functools.partial(exchange.whole, choices, usage)
+    whole = await asyncio.to_thread(write) if usage.prompt_tokens + usage.completion_tokens > _QUICK_TOKENS else write()
+    return ASGIResponse(body=msgspec.json.encode(whole), media_type="application/json")
 
 
 async def _events(exchange: Exchange, generation: Generation) -> AsyncGenerator[bytes]:

@@ -57,7 +57,7 @@ class UsageList(Struct, kw_only=True):
 
 @get("/health", opt=PUBLIC)
 async def health(visit: Visit) -> Health:
-    return Health("degraded" if visit.services.registry.check_health() is False else "ok")
+    return Health("ok" if visit.services.registry.check_health() else "degraded")
 
 
 @get("/metrics", guards=[needs_every_model])

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from gateway.backends.checkpoint import Checkpoint
-from gateway.core.errors import LoadError
+from gateway.core.errors import LoadError, NoMemory
 from gateway.core.specs import BaseSpec
 from gateway.runtime.machine import free_memory
 
@@ -81,7 +81,7 @@ def must_spread(spec: BaseSpec, device: torch.device, needed: int) -> bool:
 def check_fit(needed: int, devices: list[torch.device], four_bit: bool) -> None:
     if needed > (room := sum(map(room_on, devices))):
         fix = "Free some memory." if four_bit else "Free some memory, or use --quantize nf4."
-        raise LoadError(
+        raise NoMemory(
             f"not enough memory: the weights need {needed / 1e9:.2f} GB, "
             f"and there is room for {room / 1e9:.2f} GB on {' and '.join(map(str, devices))}. {fix}"
         )

@@ -3,10 +3,15 @@
 from collections.abc import Iterable
 
 _LISTED = 100  # models in one message
+_MESSAGE = 20_000  # characters; a message may quote the request
 
 
 class LoadError(Exception):
     """A model, a manifest or the server itself can't be set up."""
+
+
+class NoMemory(LoadError):
+    """It might load once some memory is free."""
 
 
 class RequestError(Exception):
@@ -17,8 +22,10 @@ class RequestError(Exception):
     retry_after: int | None = None  # seconds; None: to try again can't help
 
     def __init__(self, message: str, param: str | None = None) -> None:
+        if len(message) > _MESSAGE:
+            message = f"{message[: _MESSAGE // 2]} … {message[-_MESSAGE // 2 :]}"
         super().__init__(message)
-        self.param = param
+        self.param = param and param[:_MESSAGE]
 
 
 class Unsupported(RequestError):
@@ -88,5 +95,5 @@ class AdapterChanged(StillLoading):
 
 def one_line(error: BaseException) -> str:
     """A library's error, cut to fit in ours."""
-    text = " ".join(str(error).split()) or type(error).__name__
+    text = " ".join(str(error)[:2000].split()) or type(error).__name__
     return text if len(text) <= 300 else f"{text[:300]}…"

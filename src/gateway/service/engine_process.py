@@ -13,11 +13,10 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from gateway.core import channel
-from gateway.core.errors import EngineStopped, GenerationFailed, LoadError
+from gateway.core.errors import EngineStopped, GenerationFailed, LoadError, NoMemory
 from gateway.core.generation import Event, GenerationRequest, Vocabularies, Vocabulary
 from gateway.core.specs import AdapterInfo, AdapterSpec, BaseSpec, EmbedderInfo, EngineStatus, Hardware
 from gateway.service.engine import EngineLost, Listener
-from gateway.service.memory import NoMemory
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
+from gateway.core.errors import NoMemory
 from gateway.core.specs import BaseSpec
 from gateway.service.engine import Engine
-from gateway.service.memory import NoMemory
 from gateway.service.model import Base, Embedder
 from gateway.service.plan import Plan
 

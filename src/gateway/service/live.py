@@ -13,11 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gateway.config.discovery import Named, Source, adapters_directory, from_arguments
-from gateway.core.errors import LoadError, RequestError, one_line
+from gateway.core.errors import LoadError, NoMemory, RequestError, one_line
 from gateway.core.files import is_adapter
 from gateway.service.background import in_background
 from gateway.service.engine import EngineDown, Postponed
-from gateway.service.memory import NoMemory
 from gateway.service.model import AnyModel
 from gateway.service.plan import NameClash
 from gateway.service.registry import Registry

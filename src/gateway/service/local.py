@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from gateway.config.discovery import adapters_directory
 from gateway.config.settings import Settings
-from gateway.core.errors import LoadError
+from gateway.core.errors import LoadError, NoMemory
 from gateway.core.files import model_stamp
 from gateway.core.specs import BaseSpec, EmbedderInfo, ModelInfo
 from gateway.service.background import in_background
 from gateway.service.engine_process import EngineProcess
 from gateway.service.engines import Running, ShowProgress
-from gateway.service.memory import Grant, NoMemory, grant_again, grants
+from gateway.service.memory import Grant, grant_again, grants
 from gateway.service.model import Base, Embedder
 from gateway.service.plan import Plan
 from gateway.service.residency import Residency

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gateway.config.settings import Settings
 from gateway.core.channel import Loaded
-from gateway.core.errors import LoadError
+from gateway.core.errors import LoadError, NoMemory
 from gateway.service.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -19,10 +19,6 @@ _MARGIN = 256  # tokens, for rounding to pages
 class Grant(NamedTuple):
     cache_bytes: int
     adapter_bytes: int
-
-
-class NoMemory(LoadError):
-    pass
 
 
 def grants(

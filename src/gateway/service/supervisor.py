@@ -13,12 +13,11 @@ from msgspec.structs import replace
 
 from gateway.config.settings import Settings
 from gateway.core.channel import Embed, Embedded
-from gateway.core.errors import EngineStopped, LoadError, one_line
+from gateway.core.errors import EngineStopped, LoadError, NoMemory, one_line
 from gateway.core.generation import GenerationRequest, Vocabulary
 from gateway.core.specs import AdapterInfo, AdapterSpec, EngineStatus
 from gateway.service.engine import EngineDown, Listener
 from gateway.service.engine_process import SHUTTING_DOWN, EngineProcess
-from gateway.service.memory import NoMemory
 from gateway.service.residency import Residency
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,14 @@ from gateway.wire.openai import clamped
 
 Body = dict[str, Any]
 
-_ERROR_TYPES = {401: "unauthorized", 404: "not_found", 500: "generation", 503: "overloaded"}
+_ERROR_TYPES = {
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not_found",
+    429: "overloaded",
+    500: "generation",
+    503: "overloaded",
+}
 
 
 class ErrorBody(Struct):

@@ -119,7 +119,8 @@ class ErrorBody(Struct):
 
 
 def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> ErrorBody:
-    return ErrorBody(ErrorDetail(message, "server_error" if status >= 500 else "invalid_request_error", param, code))
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    return ErrorBody(ErrorDetail(message, kind, param, code))
 
 
 class ModelCard(Struct, kw_only=True):
