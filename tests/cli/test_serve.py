@@ -95,6 +95,7 @@ def test_a_dead_engine_takes_down_one_model_and_a_killed_server_all(zoo, endless
             list(stream)
         refused = server.post("completions", model="llama", prompt="a", stream=True)
         assert (refused.status_code, refused.json()["error"]["code"]) == (503, "engine_stopped")
+        assert int(refused.headers["retry-after"]) >= 1
         refused = server.post("messages", model="llama", messages=[{"role": "user", "content": "a"}], max_tokens=1)
         assert (refused.status_code, refused.json()["error"]["type"]) == (503, "overloaded_error")
         assert server.http.get("/health").status_code == 200

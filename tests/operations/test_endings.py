@@ -77,7 +77,7 @@ def test_kill_9_then_a_full_disk_then_sigterm(base, tmp_path):
             with pytest.raises(httpx.ConnectError):
                 httpx.get(f"{server.url}/health", trust_env=False)
             server.process.send_signal(signal.SIGTERM)
-            assert "shutting down" in endless.read().decode().split("data: ")[-1]
+            assert "shutting down" in endless.read().decode().split("data: ")[-2]
         assert (server.process.wait(30), has_ended(engine)) == (0, True)
 
     [after] = json.loads(run("usage", "--json", "--state", tmp_path).stdout)

@@ -196,7 +196,7 @@ def test_a_cap_on_concurrency_and_a_cancelled_stream_in_the_ledger(server, calle
 
 def test_a_flood_fills_the_queue_and_starves_no_other_key(server, caller):
     flooder, other = caller(), caller()
-    with unread(server, flooder.secret, n=QUEUE, stream=False):
+    with unread(server, flooder.secret, prompt=["a", "b"], n=QUEUE // 2, stream=False):
         wait_until(
             lambda: metric(server, "vllm:num_requests_waiting") + metric(server, "vllm:num_requests_running") == QUEUE
         )

@@ -74,6 +74,8 @@ class Visit:
         return result
 
     def end(self) -> None:
+        # An idle connection keeps its last request, whose catalog would keep removed models' engines running.
+        vars(self).pop("catalog", None)
         if self.ticket:
             self.ticket.leave()
         if meter := self.meter:

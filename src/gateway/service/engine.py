@@ -33,7 +33,7 @@ class Postponed(LoadError):
 
 def as_load_error(message: str, cause: RequestError) -> LoadError:
     if isinstance(cause, EngineDown) and not isinstance(cause, EngineLost):
-        return Postponed(message, cause.retry_after)
+        return Postponed(message, cause.retry_after or 1)
     return LoadError(message)
 
 
