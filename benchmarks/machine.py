@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 from limits import Machine
 
-_WITHOUT = {"auto": [], "avx512_bf16": [], "avx512": ["-mno-avx512bf16"], "avx2": ["-mno-avx512f"]}
+_WITHOUT = {"auto": [], "avx512_bf16": [], "avx2": ["-mno-avx512f"]}
+_WITHOUT |= {"avx512_vnni": ["-mno-avx512bf16"], "avx512": ["-mno-avx512bf16", "-mno-avx512vnni"]}
 LEVELS = list(_WITHOUT)
 
 

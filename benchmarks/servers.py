@@ -81,7 +81,7 @@ def serving(arguments: list[str], models: list[str]) -> Iterator[Server]:
 
 def cpu_level() -> str:
     info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
-    return next((flag for flag in ("avx512_bf16", "avx512f", "avx2") if f" {flag} " in info), "no AVX2")
+    return next((flag for flag in ("avx512_bf16", "avx512_vnni", "avx512f", "avx2") if f" {flag} " in info), "no AVX2")
 
 
 def cpu_name() -> str:

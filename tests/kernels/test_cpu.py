@@ -44,9 +44,28 @@ def test_float32_widens_16_bit_weights_exactly(level, stored):
 
 
 def test_4_bit_products(kernels):
-    for rows in [*range(1, 11), 17, 75]:
+    for rows in [*range(1, 15), 17, 25, 75]:
         for outputs, inputs in [(1, 64), (31, 128), (33, 192), (96, 704)]:
             check(kernels, probes.linear, rows=rows, outputs=outputs, inputs=inputs, quantized=True)
+
+
+@pytest.mark.parametrize("repeats", [1, 4])
+def test_4_bit_products_of_extreme_inputs(kernels, repeats):
+    """Some levels sum in 32-bit integers. The first outputs' weights are all the largest, which tries those most."""
+    torch.manual_seed(0)
+    codes = torch.randint(256, (40, 64), dtype=torch.uint8)
+    codes[0], codes[1] = 0x00, 0xFF
+    weight = Quantized(codes, torch.ones(40, 2), torch.linspace(-1, 1, 16))
+    outlier, spike = torch.randn(128), torch.zeros(128)
+    outlier[70], spike[:8] = 3000, -5
+    cases = [torch.ones(128), -torch.ones(128), torch.randn(128) * 1e30, torch.randn(128) * 1e-15, outlier, spike]
+    for case in [*cases, torch.zeros(128)]:
+        x, out = kernels.buffer(4 * repeats, 128).copy_(case), kernels.buffer(4 * repeats, 40)
+        x[1, 3], x[2, 100] = torch.nan, torch.inf
+        kernels.linear(weight).apply(out, x)
+        expected = weight.decode().double() @ case.double()
+        assert (out[[0, 3]] - expected).abs().max() <= probes.TOLERANCE[kernels.dtype] * expected.abs().max()
+        assert not out[1:3].isfinite().any()
 
 
 @pytest.mark.parametrize("quantized", [False, True])

@@ -12,7 +12,8 @@ from torch import Tensor
 from gateway.backends.checkpoint import Checkpoint
 from gateway.core.errors import LoadError
 from gateway.core.specs import BaseSpec
-from gateway.kernels.protocol import BLOCK_SIZE, Quantized, Weight
+from gateway.kernels.cpu.kernels import CpuKernels
+from gateway.kernels.protocol import BLOCK_SIZE, Kernels, Quantized, Weight
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,41 @@ def four_bit(spec: BaseSpec, raw_config: dict[str, Any]) -> FourBit | None:
     return FourBit(method, bool(stored.get("bnb_4bit_use_double_quant")), skipped, stored=True)
 
 
-def quantize(weight: Tensor, how: FourBit, device: torch.device) -> Weight:
-    functional = bitsandbytes().functional
-    codes, state = functional.quantize_4bit(
-        weight.to(device), blocksize=BLOCK_SIZE, compress_statistics=how.double, quant_type=how.kind
+def quantize(weight: Tensor, how: FourBit, kernels: Kernels) -> Weight:
+    if isinstance(kernels, CpuKernels) and weight.shape[1] % BLOCK_SIZE == 0 and _rounds_alike(kernels.name, how):
+        return _by_kernel(weight, how, kernels)
+    return _by_bitsandbytes(weight.to(kernels.device), how)
+
+
+def _by_bitsandbytes(weight: Tensor, how: FourBit) -> Weight:
+    codes, state = bitsandbytes().functional.quantize_4bit(
+        weight, blocksize=BLOCK_SIZE, compress_statistics=how.double, quant_type=how.kind
     )
     return _repacked(codes, state)
+
+
+def _by_kernel(weight: Tensor, how: FourBit, kernels: CpuKernels) -> Quantized:
+    """On a CPU, bitsandbytes takes 40 s for a billion weights."""
+    functional = bitsandbytes().functional
+    rounded = kernels.quantize(weight, functional.get_4bit_type(how.kind, device="cpu"))
+    if not how.double:
+        return rounded
+    scales = rounded.scales.flatten()
+    offset = scales.mean()
+    scales = functional.dequantize_blockwise(*functional.quantize_blockwise(scales - offset, blocksize=256)) + offset
+    return Quantized(rounded.codes, scales.view_as(rounded.scales), rounded.table)
+
+
+@functools.cache
+def _rounds_alike(level: str, how: FourBit) -> bool:
+    """Another release of bitsandbytes may round otherwise. The sample has the ties, and their neighbours."""
+    values = bitsandbytes().functional.get_4bit_type(how.kind, device="cpu").sort().values
+    ties = (values[:-1] + values[1:]) / 2
+    sample = torch.randn(600, BLOCK_SIZE, generator=torch.Generator().manual_seed(0))
+    sample[:300] = torch.cat([ties, ties.nextafter(ties + 1), ties.nextafter(ties - 1), values, torch.zeros(3)])
+    sample[1:300] *= sample[301:, :1]
+    ours, theirs = _by_kernel(sample, how, CpuKernels(level, torch.float32)), _by_bitsandbytes(sample, how)
+    return isinstance(theirs, Quantized) and torch.equal(ours.decode(), theirs.decode())
 
 
 def read_quantized(checkpoint: Checkpoint, name: str, outputs: int, inputs: int) -> Weight | None:

@@ -77,7 +77,7 @@ class DecoderLoader:
             return stored
         weight = self._stored(self._checkpoint.take(name, outputs, inputs))
         if how and should_convert_module(module, list(how.skipped)):
-            return quantize(weight, how, self._kernels.device)
+            return quantize(weight, how, self._kernels)
         return weight
 
     def _joined(self, parts: list[Weight]) -> Weight:

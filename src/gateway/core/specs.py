@@ -7,7 +7,7 @@ from msgspec import Struct
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 Quantize = Literal["nf4", "fp4"]
 Backend = Literal["auto", "transformers"]
-KernelChoice = Literal["auto", "triton", "avx512_bf16", "avx512", "avx2", "reference"]
+KernelChoice = Literal["auto", "triton", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "reference"]
 
 DECODER_TYPES = ("llama", "mistral", "qwen2", "qwen3", "phi3")  # any other model_type runs on the fallback
 

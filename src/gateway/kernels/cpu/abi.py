@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 
 PANEL = 32
-LEVELS = ("avx2", "avx512", "avx512_bf16")
+LEVELS = ("avx2", "avx512", "avx512_vnni", "avx512_bf16")
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 Q4 = 3
 
@@ -49,7 +49,7 @@ class Lookup(Arguments):
 
 class Linear(Arguments):
     KIND = 1
-    _fields_ = _fields(out=Rows, x=Rows, weight=Matrix, bias=_pointer, loras=_pointer, slots=_pointer, round=_int)
+    _fields_ = _fields(out=Rows, x=Rows, weight=Matrix, bias=_pointer, loras=_pointer, slots=_pointer, precision=_int)
 
 
 class AddNorm(Arguments):
@@ -73,6 +73,14 @@ class Attention(Arguments):
 class Gated(Arguments):
     KIND = 5
     _fields_ = _fields(out=Rows, gate_up=Rows)
+
+
+class Quantize(Arguments):
+    KIND = 6
+    _fields_ = [
+        *_fields(codes=_pointer, scales=_pointer, weights=_pointer, format=_int, blocks=_int),
+        *_fields(borders=_pointer, order=_pointer),
+    ]
 
 
 class Op(ctypes.Structure):

@@ -11,7 +11,7 @@ from torch import Tensor
 from gateway.kernels.cpu import abi
 from gateway.kernels.cpu.packing import PackedLora, pack, pack_lora, panels_of
 from gateway.kernels.host_memory import Arena, lazy_zeros
-from gateway.kernels.protocol import PAGE_SIZE, Batch, HeadNorms, Heads, Quantized, Update, Weight
+from gateway.kernels.protocol import BLOCK_SIZE, PAGE_SIZE, Batch, HeadNorms, Heads, Quantized, Update, Weight
 
 _recording: ContextVar[list[abi.Arguments] | None] = ContextVar("recording", default=None)  # each thread has its own
 
@@ -54,8 +54,10 @@ class CpuLinear:
 
     def apply(self, out: Tensor, x: Tensor, batch: Batch | None = None) -> None:
         loras = ctypes.addressof(self._slots), batch.slots.data_ptr() if batch else None
-        rounds = self._kernels.dtype == torch.bfloat16
-        self._kernels.call(abi.Linear(_rows(out), _rows(x), self._weight.struct, _address(self._bias), *loras, rounds))
+        precision = abi.FORMATS[self._kernels.dtype]
+        self._kernels.call(
+            abi.Linear(_rows(out), _rows(x), self._weight.struct, _address(self._bias), *loras, precision)
+        )
 
     def lookup(self, out: Tensor, ids: Tensor) -> None:
         self._kernels.call(abi.Lookup(_rows(out), self._weight.struct, ids.data_ptr()))
@@ -103,6 +105,16 @@ class CpuKernels:
 
     def pack(self, update: Update, outputs: int) -> PackedLora:
         return pack_lora(update, outputs, self.dtype, self.arena)
+
+    def quantize(self, weight: Tensor, table: Tensor) -> Quantized:
+        """Each weight becomes the nearest of `table`, times the largest in its block. Rows must be whole blocks."""
+        weight, (outputs, inputs), (values, order) = weight.contiguous(), weight.shape, table.sort(stable=True)
+        assert inputs % BLOCK_SIZE == 0
+        borders, order = (values[:-1] + values[1:]) / 2, order.byte()
+        codes, scales = torch.empty(outputs, inputs // 2, dtype=torch.uint8), torch.empty(outputs, inputs // BLOCK_SIZE)
+        source = weight.data_ptr(), abi.FORMATS[weight.dtype], scales.numel()
+        self.call(abi.Quantize(codes.data_ptr(), scales.data_ptr(), *source, borders.data_ptr(), order.data_ptr()))
+        return Quantized(codes, scales, table)
 
     def page_bytes(self, heads: Heads) -> int:
         value_width = heads.dim + -heads.dim % 16

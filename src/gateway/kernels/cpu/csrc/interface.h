@@ -6,7 +6,7 @@ enum { PANEL = 32 };  // output columns of a matrix that are stored, and compute
 enum { BLOCK = 64 };  // 4-bit weights that share a scale
 enum { PAGE = 16 };   // tokens in a page of the KV cache
 
-enum Level { AVX2, AVX512, AVX512_BF16 };
+enum Level { AVX2, AVX512, AVX512_VNNI, AVX512_BF16 };
 enum Format { F32, F16, BF16, Q4 };
 
 // Activations. Rows are zero-padded to a multiple of PANEL, so a product never has a tail.
@@ -55,7 +55,7 @@ typedef struct {
     const float *bias;
     const Lora *loras;     // by slot; `a.data` is null where a slot leaves this product alone
     const int32_t *slots;  // by row; null when no row has an adapter
-    int64_t round_inputs;  // whether `x` may be rounded to bfloat16
+    int64_t precision;     // a Format: `x` may be rounded as coarsely
 } Linear;
 
 typedef struct {
@@ -85,7 +85,17 @@ typedef struct {
     Rows out, gate_up;
 } Gated;
 
-enum Kind { LOOKUP, LINEAR, ADD_NORM, ROPE_CACHE, ATTENTION, GATED };
+// Rounds blocks of weights to 4 bits, as bitsandbytes lays them out: two codes in a byte, the first in its high half.
+typedef struct {
+    uint8_t *codes;
+    float *scales;
+    const char *weights;
+    int64_t format, blocks;
+    const float *borders;  // between the table's values, in rising order
+    const uint8_t *order;  // the codes of those values
+} Quantize;
+
+enum Kind { LOOKUP, LINEAR, ADD_NORM, ROPE_CACHE, ATTENTION, GATED, QUANTIZE };
 
 typedef struct {
     int64_t kind;

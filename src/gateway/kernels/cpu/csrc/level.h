@@ -4,6 +4,7 @@
 // same order, whatever the size of the tile. That is why an answer is the same in any batch.
 #include "attention.h"
 #include "linear.h"
+#include "quantize.h"
 #include "rowwise.h"
 
 TARGET void RUN(Worker *w, const Op *ops, long count) {
@@ -16,6 +17,7 @@ TARGET void RUN(Worker *w, const Op *ops, long count) {
         case ROPE_CACHE: rope_cache(w, args); break;
         case ATTENTION: attention(w, args); break;
         case GATED: gated(w, args); break;
+        case QUANTIZE: quantize(w, args); break;
         }
     }
 }

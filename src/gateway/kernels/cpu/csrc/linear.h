@@ -1,11 +1,13 @@
 // Products with a packed matrix, with each row's own LoRA; and reading rows back from one.
 #pragma once
 #include "tiles.h"
+#if HAS_FIXED
+#include "fixed_point.h"
+#endif
 
 enum { STRETCH = 256 };            // inputs of a panel that stay in L1 while every tile of rows passes over them
 enum { DECODED_STRETCH = 128 };    // the same, for 4-bit weights decoded to float32
 enum { INPUT_BYTES = 384 << 10 };  // of `x`, that stay in L2 while every panel passes over them
-enum { AHEAD_BYTES = 4096 };       // how far the prefetch runs ahead of a single tile
 enum { LORA_ROWS = 8 * TILE_ROWS, LORA_PANELS = 16 };  // one task's share of an adapter's update
 
 typedef struct {
@@ -95,15 +97,23 @@ static TARGET void linear(Worker *w, const Linear *op) {
     const long rows = op->x.count, panels = ceil_div(op->weight.n, PANEL), stride = op->out.stride;
     Input x = {(const char *)op->x.data, op->x.stride, 0};
 #if HAS_BF16
-    if (op->round_inputs) {
+    if (op->precision == BF16) {
         x = (Input){(const char *)w->rounded, rounded_stride(op->x.width), 1};
         FOR_TASKS(row, w, rows) round_row(w->rounded + row * x.stride, row_of(&op->x, row), op->x.width);
+    }
+#endif
+    const int is_fixed = HAS_FIXED && op->weight.format == Q4 && op->precision != F32;
+#if HAS_FIXED
+    FixedBlock *fixed = (FixedBlock *)w->rounded;
+    if (is_fixed) {
+        const float unit = table_unit(op->weight.table);
+        FOR_TASKS(row, w, rows) fix_row(fixed + row, rows, row_of(&op->x, row), op->x.width, unit);
     }
 #endif
     int adapted = 0;
     for (long row = 0; op->slots && row < rows; row++) adapted |= op->loras[op->slots[row]].a.data != 0;
 
-    const long fitting = max(INPUT_BYTES / (op->weight.k * (x.rounded ? 2 : 4)), 8 * TILE_ROWS);
+    const long fitting = max(INPUT_BYTES / (op->weight.k * (x.rounded || is_fixed ? 2 : 4)), 8 * TILE_ROWS);
     const long height = round_up(ceil_div(rows, ceil_div(rows, fitting)), TILE_ROWS);
     const long shrinks = adapted ? rows : 0;
     // The adapters' tasks are the uneven ones, so they go first and the panels even out the rest.
@@ -118,6 +128,12 @@ static TARGET void linear(Worker *w, const Linear *op) {
         long count = min(height, rows - first);
         float *out = row_of(&op->out, first) + panel * PANEL;
         fill_panel(out, stride, count, op->bias ? op->bias + panel * PANEL : 0);
+#if HAS_FIXED
+        if (is_fixed) {
+            add_fixed_panel(out, stride, fixed + first, rows, count, &op->weight, panel);
+            continue;
+        }
+#endif
         add_panel(out, stride, advanced(x, first, 0), count, &op->weight, panel);
     }
     if (!adapted) return;

@@ -11,9 +11,12 @@ int64_t gateway_supports(int64_t level) {
     int f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
     int avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     int avx512 = avx2 && __builtin_cpu_supports("avx512f");
-    int bf16 = avx512 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512bf16");
-    return level == AVX2 ? avx2 : level == AVX512 ? avx512 : level == AVX512_BF16 && bf16;
+    int words = avx512 && __builtin_cpu_supports("avx512bw");
+    int vnni = words && __builtin_cpu_supports("avx512vnni"), bf16 = words && __builtin_cpu_supports("avx512bf16");
+    return level == AVX2 ? avx2 : level == AVX512 ? avx512 : level == AVX512_VNNI ? vnni : level == AVX512_BF16 && bf16;
 }
+
+static void (*const run_at[])(Worker *, const Op *, long) = {run_avx2, run_avx512, run_avx512_vnni, run_avx512_bf16};
 
 typedef struct {
     long rows, rounded, rank, context;
@@ -25,7 +28,8 @@ static Needs measure(const Op *ops, long count) {
         if (ops[i].kind == LINEAR) {
             const Linear *op = ops[i].args;
             needs.rows = max(needs.rows, op->x.count);
-            needs.rounded = max(needs.rounded, op->x.count * rounded_stride(op->x.width));
+            long with_scales = op->x.width + op->x.width / 32;
+            needs.rounded = max(needs.rounded, op->x.count * rounded_stride(with_scales));
             for (long row = 0; op->slots && row < op->x.count; row++)
                 needs.rank = max(needs.rank, op->loras[op->slots[row]].a.n);
         } else if (ops[i].kind == ATTENTION) {
@@ -75,7 +79,7 @@ int64_t gateway_run(int64_t level, int64_t threads, const Op *ops, int64_t count
             .scores = (float *)(scratch + counters + rounded + shrunk + id * scores),
             .score_stride = score_stride,
         };
-        (level == AVX2 ? run_avx2 : level == AVX512 ? run_avx512 : run_avx512_bf16)(&worker, ops, count);
+        run_at[level](&worker, ops, count);
     }
     return 0;
 }

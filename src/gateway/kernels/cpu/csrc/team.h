@@ -18,13 +18,19 @@ typedef struct {
     _Alignas(64) atomic_long value;
 } Counter;
 
+// BLOCK inputs of one row in fixed point: each is `scale` times its value.
+typedef struct {
+    int16_t values[BLOCK];
+    float scale;
+} FixedBlock;
+
 typedef struct {
     int id, threads;
     Counter *counters;  // this phase's: the next task of each share, then the tasks done
     long tasks, done;
     int visited;        // shares found empty
 
-    uint16_t *rounded;  // shared: a product's input as bfloat16
+    uint16_t *rounded;  // shared: a product's input as bfloat16, or as FixedBlocks
     float *shrunk;      // shared: each row's a(x), `shrunk_stride` apart
     long shrunk_stride;
     float *scores;      // private: [QUERY_TILE][score_stride]
@@ -80,4 +86,5 @@ static inline long rounded_stride(long width) { return round_up(width, 64) + 32;
 
 void run_avx2(Worker *w, const Op *ops, long count);
 void run_avx512(Worker *w, const Op *ops, long count);
+void run_avx512_vnni(Worker *w, const Op *ops, long count);
 void run_avx512_bf16(Worker *w, const Op *ops, long count);

@@ -4,6 +4,7 @@
 #include "simd.h"
 
 enum { TILE_ROWS = LANES == 16 ? 8 : 6 };
+enum { AHEAD_BYTES = 4096 };  // how far the prefetch runs ahead of a single tile
 enum { SCALE_BYTES = PANEL * 4, BLOCK_BYTES = SCALE_BYTES + BLOCK * PANEL / 2 };
 
 typedef struct {

@@ -1,0 +1,210 @@
+// 4-bit products in 16-bit integers, of which AVX2 and AVX-512 VNNI multiply twice as many as of floats.
+//
+// The table becomes 14-bit integers, and each block of a row of `x` is scaled to as many bits as its sum can take
+// without overflow: 13 for a typical input, and up to 16 for the largest. That is about as fine as float16. A block's
+// sum is exact, so its order doesn't matter.
+#pragma once
+#include "tiles.h"
+
+enum { LARGEST_WEIGHT = 8191, LARGEST_INPUT = 32767, INPUT_MASS = 262000 };  // mass times weight is below 2^31
+enum { FIXED_STRETCH = 4 };                                                  // blocks that are decoded at once
+
+INLINE float table_unit(const float *table) {
+    float largest = 1e-20f;
+    for (int i = 0; i < 16; i++) largest = fabsf(table[i]) > largest ? fabsf(table[i]) : largest;
+    return largest / LARGEST_WEIGHT;
+}
+
+// For each width: `to_integers` rounds 16 values. `fixed_weights` turns a vector of words into four, each with those
+// columns' weights for a pair of inputs. `add_pairs` is assembly, or the compiler would reorder the sums into trees,
+// for which it lacks the registers.
+#if LANES == 16
+enum { FIXED_ROWS = 12, DIRECT_ROWS = 8, DIRECT_VECTORS = 2 };
+typedef __m512i FixedTable;  // twice, so that the fifth bit of an index needs no mask
+
+INLINE __m256i to_integers(const float *x, float factor) {
+    return _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(load(x) * factor));
+}
+
+INLINE FixedTable fixed_table(const float *table) {
+    return _mm512_broadcast_i64x4(to_integers(table, 1 / table_unit(table)));
+}
+
+INLINE void fixed_weights(ivec pairs[4], const char *words, FixedTable table) {
+    UNROLL for (int i = 0; i < 4; i++)
+        pairs[i] = (ivec)_mm512_permutexvar_epi16((__m512i)((uvec)load(words) >> 4 * i), table);
+}
+
+INLINE ivec add_pairs(ivec sum, ivec weights, ivec x) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+    return sum;
+}
+#else
+enum { FIXED_ROWS = 6, DIRECT_ROWS = 4, DIRECT_VECTORS = 1 };
+typedef struct {
+    __m256i low, high;  // the bytes of the 16 values
+} FixedTable;
+
+INLINE __m256i even_bytes_first(__m256i bytes) {
+    const long even = 0x0e0c0a0806040200, odd = 0x0f0d0b0907050301;
+    return _mm256_shuffle_epi8(bytes, _mm256_set_epi64x(odd, even, odd, even));
+}
+
+INLINE __m256i to_integers(const float *x, float factor) {
+    __m256i packed = _mm256_packs_epi32(_mm256_cvtps_epi32(load(x) * factor), _mm256_cvtps_epi32(load(x + 8) * factor));
+    return _mm256_permute4x64_epi64(packed, 0xd8);
+}
+
+INLINE FixedTable fixed_table(const float *table) {
+    __m256i bytes = even_bytes_first(to_integers(table, 1 / table_unit(table)));
+    return (FixedTable){_mm256_permute4x64_epi64(bytes, 0x88), _mm256_permute4x64_epi64(bytes, 0xdd)};
+}
+
+INLINE void fixed_weights(ivec pairs[4], const char *words, FixedTable table) {
+    const __m256i codes = even_bytes_first((__m256i)load(words));
+    UNROLL for (int i = 0; i < 2; i++) {
+        __m256i index = (i ? _mm256_srli_epi16(codes, 4) : codes) & _mm256_set1_epi8(15);
+        __m256i low = _mm256_shuffle_epi8(table.low, index), high = _mm256_shuffle_epi8(table.high, index);
+        pairs[i] = (ivec)_mm256_unpacklo_epi8(low, high);
+        pairs[i + 2] = (ivec)_mm256_unpackhi_epi8(low, high);
+    }
+}
+
+INLINE ivec add_pairs(ivec sum, ivec weights, ivec x) {
+    ivec product;
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(weights), "x"(x));
+    return sum;
+}
+#endif
+
+// `out` is [block][row]. A block with an infinity or a NaN gets such a scale, and so do its sums.
+INLINE void fix_row(FixedBlock *out, long rows, const float *x, long width, float unit) {
+    for (; width > 0; width -= BLOCK, x += BLOCK, out += rows) {
+        vec largest = splat(0), mass = splat(1e-20f);
+        UNROLL for (int i = 0; i < BLOCK; i += LANES) {
+            vec size = (vec)((uvec)load(x + i) & 0x7fffffff);
+            largest = maximum(largest, size);
+            mass += size;
+        }
+        const float by_largest = max_lanes(largest) / LARGEST_INPUT, by_mass = sum_lanes(mass) / INPUT_MASS;
+        const float scale = by_largest > by_mass ? by_largest : by_mass;
+        UNROLL for (int i = 0; i < BLOCK; i += 16)
+            _mm256_storeu_si256((void *)(out->values + i), to_integers(x + i, 1 / scale));
+        out->scale = scale * unit;
+    }
+}
+
+typedef ivec DecodedBlock[BLOCK / 2][PANEL / LANES];
+
+typedef struct {
+    float *out;
+    long out_stride;
+    const FixedBlock *x;  // the first row's first block
+    long x_rows;
+    const char *weights;
+    long blocks;
+    const DecodedBlock *decoded;  // those weights
+    const char *ahead;
+    long ahead_step;  // between its prefetches
+} FixedTile;
+
+#define EACH(r, v) UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
+
+INLINE ivec input_pair(const FixedBlock *x, long pair) {
+    int32_t both;
+    memcpy(&both, x->values + 2 * pair, 4);
+    return (ivec){0} + both;
+}
+
+INLINE void add_scaled(float *out, ivec sum, const char *scales, const FixedBlock *x) {
+    store(out, fmadd(__builtin_convertvector(sum, vec), load(scales) * x->scale, load(out)));
+}
+
+// For a few rows: decodes in registers.
+INLINE void direct_tile(FixedTile t, FixedTable table, int rows) {
+    const int vectors = DIRECT_VECTORS;
+    const FixedBlock *x = t.x;
+    for (const char *p = t.weights; t.blocks; t.blocks--, p += BLOCK_BYTES, x += t.x_rows) {
+        const char *ahead = prefetch_lines(p + AHEAD_BYTES, 64, 2);
+        _Pragma("GCC unroll 1") for (int column = 0; column < PANEL; column += vectors * LANES) {
+            ivec sum[DIRECT_ROWS][DIRECT_VECTORS] = {0}, pairs[DIRECT_VECTORS][4];
+            __asm__("" : "+r"(x));  // or it hoists every input out of this loop, onto the stack
+            UNROLL for (int group = 0; group < BLOCK / 8; group++) {
+                ahead = prefetch_lines(ahead, 64, LANES == 16 ? 2 : group % 2);
+                UNROLL for (int v = 0; v < vectors; v++)
+                    fixed_weights(pairs[v], p + SCALE_BYTES + (group * PANEL + column + v * LANES) * 4, table);
+                UNROLL for (int i = 0; i < 4; i++) EACH(r, v)
+                    sum[r][v] = add_pairs(sum[r][v], pairs[v][i], input_pair(x + r, 4 * group + i));
+            }
+            EACH(r, v) {
+                const long first = column + v * LANES;
+                add_scaled(t.out + r * t.out_stride + first, sum[r][v], p + first * 4, x + r);
+            }
+        }
+    }
+}
+
+// For many rows, whose tiles share one decoding.
+INLINE void decoded_tile(FixedTile t, int rows) {
+    const int vectors = 2;
+    for (; t.blocks; t.blocks--, t.weights += BLOCK_BYTES, t.x += t.x_rows, t.decoded++)
+        _Pragma("GCC unroll 1") for (int first = 0; first < PANEL / LANES; first += vectors) {
+            ivec sum[FIXED_ROWS][2] = {0};
+            _Pragma("GCC unroll 1") for (long pair = 0; pair < BLOCK / 2; pair += 2) {
+                t.ahead = prefetch_lines(t.ahead, t.ahead_step, 1);
+                UNROLL for (int i = 0; i < 2; i++) EACH(r, v)
+                    sum[r][v] = add_pairs(sum[r][v], (*t.decoded)[pair + i][first + v], input_pair(t.x + r, pair + i));
+            }
+            EACH(r, v) {
+                const long column = (first + v) * LANES;
+                add_scaled(t.out + r * t.out_stride + column, sum[r][v], t.weights + column * 4, t.x + r);
+            }
+        }
+}
+
+#undef EACH
+
+INLINE void decode_blocks(DecodedBlock *out, const char *p, long blocks, FixedTable table) {
+    for (; blocks; blocks--, p += BLOCK_BYTES, out++)
+        for (int group = 0; group < BLOCK / 8; group++)
+            UNROLL for (int v = 0; v < PANEL / LANES; v++) {
+                ivec pairs[4];
+                fixed_weights(pairs, p + SCALE_BYTES + (group * PANEL + v * LANES) * 4, table);
+                UNROLL for (int i = 0; i < 4; i++) (*out)[4 * group + i][v] = pairs[i];
+            }
+}
+
+#define UP_TO_12(CASE) CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
+#define DIRECT(n) if (n <= DIRECT_ROWS && rows == n) direct_tile(t, table, n);
+#define DECODED(n) if (n >= FIXED_ROWS / 2 && n <= FIXED_ROWS && height == n) decoded_tile(t, n);
+
+// out[rows][PANEL] += x times one panel. `x` is the first of those rows' first block, of `x_rows` in all.
+static TARGET void add_fixed_panel(float *out, long stride, const FixedBlock *x, long x_rows, long rows, const Matrix *m,
+                                   long panel) {
+    const FixedTable table = fixed_table(m->table);
+    const long blocks = m->k / BLOCK, tiles = ceil_div(rows, FIXED_ROWS);
+    FixedTile t = {out, stride, x, x_rows, m->data + panel * blocks * BLOCK_BYTES, blocks};
+    if (rows <= DIRECT_ROWS) {
+        UP_TO_12(DIRECT)
+        return;
+    }
+    _Alignas(64) DecodedBlock decoded[FIXED_STRETCH];
+    t.decoded = decoded;
+    t.ahead_step = ceil_div(BLOCK_BYTES, BLOCK / 4 * PANEL / (2 * LANES) * tiles);
+    for (long first = 0; first < blocks; first += FIXED_STRETCH, t.weights += t.blocks * BLOCK_BYTES) {
+        t.blocks = min(FIXED_STRETCH, blocks - first);
+        decode_blocks(decoded, t.weights, t.blocks, table);
+        for (long i = 0, row = 0; i < tiles; i++) {
+            const long height = ceil_div(rows - row, tiles - i);
+            t.out = out + row * stride;
+            t.x = x + first * x_rows + row;
+            t.ahead = t.weights + FIXED_STRETCH * BLOCK_BYTES + t.blocks * BLOCK_BYTES * i / tiles;
+            UP_TO_12(DECODED)
+            row += height;
+        }
+    }
+}
+
+#undef UP_TO_12
+#undef DIRECT
+#undef DECODED
