@@ -190,11 +190,11 @@ def main() -> None:
         # torch and all that needs it are imported only now: that takes seconds, and the link is watched meanwhile.
         import transformers
 
-        from gateway.backends.oracle import score
-
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         if isinstance(order := link.inbox.get(), channel.Score):
+            from gateway.backends.oracle import score
+
             link.send(score(order))
             return
         assert isinstance(order, channel.Load | channel.LoadEmbedder)

@@ -13,9 +13,6 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from gateway.backends import families, placement
 from gateway.backends.adapters import CheckedLoader
 from gateway.backends.checkpoint import Checkpoint
-from gateway.backends.fallback.adapters import PeftLoader
-from gateway.backends.fallback.model import Model, load_model
-from gateway.backends.fallback.runner import FallbackRunner
 from gateway.backends.lora.loader import LoraLoader
 from gateway.backends.quantization import FourBit, bitsandbytes, four_bit, stored_method
 from gateway.backends.weights import DecoderLoader
@@ -60,7 +57,7 @@ def load(spec: BaseSpec, hardware: Hardware, on_progress: OnProgress) -> Backend
     return _load_decoder(base, hardware, on_progress)
 
 
-def load_in_transformers(spec: BaseSpec) -> Model:
+def load_in_transformers(spec: BaseSpec) -> Any:
     with _opened(spec) as base:
         return _transformers_model(base)[0]
 
@@ -109,8 +106,10 @@ def _load_decoder(base: _Base, hardware: Hardware, on_progress: OnProgress) -> B
     return Backend(DecoderRunner(decoder, hardware.speculation), CheckedLoader(LoraLoader(decoder, base.config)), info)
 
 
-def _transformers_model(base: _Base) -> tuple[Model, torch.dtype]:
+def _transformers_model(base: _Base) -> tuple[Any, torch.dtype]:
     bitsandbytes()  # before transformers or PEFT imports it unguarded
+    from gateway.backends.fallback.model import load_model  # these imports take seconds, which our decoder is spared
+
     dtype = base.dtype
     if base.spec.dtype == "auto" and base.device.type == "cpu" and not placement.cpu_is_fast_in(dtype):
         dtype = torch.float32
@@ -122,6 +121,9 @@ def _transformers_model(base: _Base) -> tuple[Model, torch.dtype]:
 
 def _load_fallback(base: _Base, reason: str) -> Backend:
     model, dtype = _transformers_model(base)
+    from gateway.backends.fallback.adapters import PeftLoader
+    from gateway.backends.fallback.runner import FallbackRunner
+
     text_config = model.config.get_text_config()
     context_length = families.context_length(text_config) or _CONTEXT_IF_UNDECLARED
     info = ModelInfo(

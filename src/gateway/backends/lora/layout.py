@@ -7,10 +7,9 @@ from pathlib import Path
 
 import torch
 from msgspec.structs import replace
-from peft.tuners.tuners_utils import check_target_module_exists
-from peft.utils.other import get_pattern_key
 
 from gateway.backends.checkpoint import Checkpoint, Entry, check_complete, checked
+from gateway.backends.lora.targets import is_target, names, own_value
 from gateway.core.adapter_config import LoraSettings
 from gateway.core.errors import LoadError
 from gateway.core.files import ADAPTER_WEIGHTS
@@ -73,7 +72,7 @@ class Layout:
     def _place_layers(self) -> None:
         bias = self.settings.bias
         for module, (outputs, inputs, has_bias) in self._base.products.items():
-            if targeted := check_target_module_exists(self.settings, module):
+            if targeted := is_target(self.settings, module):
                 self._place_factors(module, outputs, inputs)
             if has_bias and (bias == "all" or (bias == "lora_only" and targeted)):
                 self.biases[module] = self._claim(self._wrapped(module, "bias") or f"{module}.bias", outputs)
@@ -97,7 +96,7 @@ class Layout:
                 continue
             if name:
                 frozen[module] = self._claim(name, *shape)
-            if targets_both or check_target_module_exists(settings, module):
+            if targets_both or is_target(settings, module):
                 self._place_factors(module, *(shape if module == HEAD else reversed(shape)))
         if self._base.tied and frozen:
             frozen = dict.fromkeys(TABLES, next(iter(frozen.values()))) | frozen
@@ -112,8 +111,8 @@ class Layout:
 
     def _place_factors(self, module: str, outputs: int, inputs: int) -> None:
         settings = self.settings
-        rank = settings.rank_pattern.get(get_pattern_key(settings.rank_pattern, module), settings.r)
-        alpha = settings.alpha_pattern.get(get_pattern_key(settings.alpha_pattern, module), settings.lora_alpha)
+        rank = own_value(settings.rank_pattern, module, settings.r)
+        alpha = own_value(settings.alpha_pattern, module, settings.lora_alpha)
         a, b = ("lora_embedding_A", "lora_embedding_B") if module == EMBEDDING else ("lora_A.weight", "lora_B.weight")
         magnitude = f"{module}.lora_magnitude_vector"
         magnitude += ".weight" * self._has(f"{magnitude}.weight")
@@ -128,7 +127,7 @@ class Layout:
     def _trained_token_ids(self) -> dict[str, list[int]]:
         given = self.settings.trainable_token_indices
         named = given if isinstance(given, dict) else {EMBEDDING: given}
-        ids = {module: own for module in TABLES for name, own in named.items() if own and _names(name, module)}
+        ids = {module: own for module in TABLES for name, own in named.items() if own and names(name, module)}
         if self._base.tied and EMBEDDING in ids:
             ids.setdefault(HEAD, ids[EMBEDDING])
         return ids
@@ -148,7 +147,7 @@ class Layout:
         return any(target.rpartition(".")[2] in short for target in targets)
 
     def _is_saved(self, module: str) -> bool:
-        return any(_names(name, module) for name in self.settings.modules_to_save)
+        return any(names(name, module) for name in self.settings.modules_to_save)
 
     def _wrapped(self, module: str, parameter: str) -> str | None:
         return next(filter(self._has, (f"{module}{wrapper}.{parameter}" for wrapper in _WRAPPERS)), None)
@@ -166,7 +165,3 @@ class Layout:
             self._missing.append(_PREFIX + name)
             return Entry(shape, torch.float32, torch.Tensor)  # never read, for the load fails
         return checked(self._file.claim(_PREFIX + name, *shape), _PREFIX + name)
-
-
-def _names(name: str, module: str) -> bool:
-    return module == name or module.endswith(f".{name}")
