@@ -131,8 +131,12 @@ def test_the_switch(zoo, backend, asked, given):
     ],
 )
 def test_the_draft_is_what_followed_before(tokens, draft):
-    lookup = Lookup(tokens)
-    assert (lookup.draft(3) if lookup.chances(3) else []) == draft
+    for lookup in (Lookup(tokens, 100), Lookup([70, 71, *tokens], len(tokens))):
+        assert (lookup.draft(3) if lookup.chances(3) else []) == draft
+
+
+def test_only_the_window_is_searched():
+    assert [bool(Lookup([1, 2, 3, 4, 5, 1, 2], window).chances(3)) for window in (7, 6)] == [True, False]
 
 
 MACHINES = {  # a step's time, by its rows and whether some are drafted

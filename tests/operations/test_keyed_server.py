@@ -212,11 +212,26 @@ def test_a_flood_fills_the_queue_and_starves_no_other_key(server, caller):
     assert complete(flooder).status_code == 200
 
 
+def test_a_chunked_body_takes_its_places_as_it_comes(server, caller):
+    def chunked(megabytes):
+        pieces = [b'{"model": "secret", "prompt": "a"', *[b" " * 2**20] * megabytes, b"}"]
+        return client.post("/tokenize", content=iter(pieces)).status_code
+
+    client = caller()
+    with unread(server, client.secret, prompt=["a", "b"], n=QUEUE // 2 - 1, stream=False):
+        wait_until(lambda: metric(server, "vllm:num_requests_running"))
+        assert [chunked(1), chunked(2)] == [200, 429]
+    wait_until(lambda: is_idle(server))
+
+
 def test_a_client_that_stops_reading_is_dropped(server, caller):
     client = caller()
-    with unread(server, client.secret, n=8, logprobs=20):
+    with unread(server, client.secret, n=8, logprobs=20, max_tokens=11_000):
         wait_until(lambda: logged(server, key=client.name), seconds=120)
         wait_until(lambda: is_idle(server))
+    [line] = logged(server, key=client.name)
+    assert (line["status"], line["outcome"]) == (200, "cancelled")
+    assert 0 < line["completion_tokens"] < 8 * 11_000
 
 
 def test_the_ledger_the_metrics_and_the_log_say_what_clients_were_told(server, caller):

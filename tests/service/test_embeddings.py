@@ -143,3 +143,9 @@ def test_a_change_to_a_module_makes_another_model(oracle, tmp_path):
     before = model_stamp(tmp_path)
     edit_json(tmp_path / "1_Pooling" / "config.json", pooling_mode="cls")
     assert model_stamp(tmp_path) != before
+
+
+def test_a_refused_request_is_not_in_the_ledger(server):
+    before = server.http.get("/v1/usage").json()
+    assert server.post("embeddings", model="mini", input="a", dimensions=10_000).status_code == 400
+    assert server.http.get("/v1/usage").json() == before

@@ -201,4 +201,5 @@ def test_an_idle_base_comes_back_as_it_was_or_not_at_all(zoo):
         refused = server.post("completions", model="llama", prompt="a")
         assert refused.status_code == 503
         assert "its files have changed" in refused.text
-        assert server.http.get("/health").status_code == 503
+        health = server.http.get("/health")
+        assert (health.status_code, "llama" in health.text, "retry-after" in health.headers) == (503, False, True)

@@ -1,6 +1,5 @@
 """An exchange's call to its reply, whole or streamed, in any dialect."""
 
-import asyncio
 import functools
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -28,7 +27,7 @@ async def answer(request: AnyRequest, visit: Visit, model: ServedModel, exchange
         return ASGIResponse(status_code=499)
     usage = generation.usage
     write = functools.partial(exchange.whole, choices, usage)
-    whole = await asyncio.to_thread(write) if usage.prompt_tokens + usage.completion_tokens > _QUICK_TOKENS else write()
+    whole = await visit.in_turn(write) if usage.prompt_tokens + usage.completion_tokens > _QUICK_TOKENS else write()
     return ASGIResponse(body=msgspec.json.encode(whole), media_type="application/json")
 
 

@@ -8,8 +8,7 @@ from urllib.parse import urlsplit
 from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
 
-from gateway.api.errors import MAX_BODY_BYTES
-from gateway.api.reception import visit_of
+from gateway.api.reception import places_for, visit_of
 from gateway.config.settings import Access
 from gateway.core.errors import Forbidden
 
@@ -45,10 +44,10 @@ async def needs_every_model(connection: Connection, handler: BaseRouteHandler) -
 
 
 async def needs_ticket(connection: Connection, handler: BaseRouteHandler) -> None:
-    """Before the body is read, so that a refusal is cheap. A large body takes a place for each megabyte."""
+    """Before the body is read, so that a refusal is cheap."""
     if connection.scope.get("method") == "POST":
         visit, size = visit_of(connection.scope), int(connection.headers.get("content-length", 0))
-        visit.ticket = visit.services.quotas.enter(visit.key, 1 + (min(size, MAX_BODY_BYTES) >> 20))
+        visit.ticket = visit.services.quotas.enter(visit.key, places_for(size))
 
 
 def _stranger(host: str | None, origin: str | None, access: Access) -> str | None:

@@ -7,6 +7,7 @@ import time
 
 from litestar.types import ASGIApp, Message, Receive, ReceiveMessage, Scope, Send
 
+from gateway.api.errors import MAX_BODY_BYTES
 from gateway.api.services import Services
 from gateway.api.visit import Visit
 from gateway.core.errors import RequestError
@@ -29,19 +30,27 @@ def visit_of(scope: Scope) -> Visit:
     return visit
 
 
+def places_for(body_bytes: int) -> int:
+    """In the queue: one more for each megabyte."""
+    return 1 + (min(body_bytes, MAX_BODY_BYTES) >> 20)
+
+
 def with_visits(app: ASGIApp, services: Services) -> ASGIApp:
     async def attend(scope: Scope, receive: Receive, send: Send) -> None:
         visit = scope["state"]["visit"] = Visit(services)
-        path, has_body = scope["path"], False
+        path, has_body, received = scope["path"], False, 0
 
         async def receiving() -> ReceiveMessage:
-            nonlocal has_body
+            nonlocal has_body, received
             try:
                 async with asyncio.timeout(None if has_body else BODY_SECONDS):
                     message = await receive()
             except TimeoutError:
                 raise BodyStalled(f"The request's body stopped coming for {BODY_SECONDS:g} s. Send it again.") from None
             has_body = not message.get("more_body")
+            if message["type"] == "http.request" and visit.ticket:  # a chunked body has announced no size
+                received += len(message["body"])
+                visit.ticket.grow(places_for(received))
             return message
 
         async def sending(message: Message) -> None:

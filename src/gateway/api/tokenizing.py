@@ -1,7 +1,5 @@
 """The tokenizer's routes."""
 
-import asyncio
-
 from litestar import Router, get, post
 
 from gateway.api.model_urls import AnyRequest, find_model
@@ -22,12 +20,12 @@ async def tokenize(request: AnyRequest, visit: Visit) -> Tokenized:
         if chat:
             ids = await visit.prompt_ids(model, chat)
         else:
-            ids = await asyncio.to_thread(tokenizer.encode_prompt, given.prompt or "", special, MAX_IDS)
+            ids = await visit.in_turn(lambda: tokenizer.encode_prompt(given.prompt or "", special, MAX_IDS))
     except TooManyTokens as error:
         raise PromptTooLong(f"at least {error.at_least}", model.context_length, "prompt") from None
     reply = Tokenized(len(ids), model.context_length, ids)
     if given.return_token_strs:
-        reply.token_strs = await asyncio.to_thread(lambda: list(map(str, tokenizer.hf.convert_ids_to_tokens(ids))))
+        reply.token_strs = await visit.in_turn(lambda: list(map(str, tokenizer.hf.convert_ids_to_tokens(ids))))
     return reply
 
 
@@ -36,7 +34,7 @@ async def detokenize(request: AnyRequest, visit: Visit) -> Detokenized:
     given = convert(read_object(await request.body()), DetokenizeRequest)
     _, model = find_model(request, visit.catalog, given.model)
     check_ids(model, given.tokens, "tokens")
-    return Detokenized(await asyncio.to_thread(model.text.tokenizer.decode, given.tokens))
+    return Detokenized(await visit.in_turn(lambda: model.text.tokenizer.decode(given.tokens)))
 
 
 @get("/tokenizer_info")

@@ -1,14 +1,18 @@
 """One request from its arrival to its last byte: whose it is, what it may use, and what it has used."""
 
+import asyncio
 import functools
 import secrets
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from gateway.api.services import Services
 from gateway.core.calls import Call, Usage
 from gateway.core.embeddings import EmbeddingCall, Embeddings
+from gateway.core.errors import RequestError
 from gateway.core.keys import Key
 from gateway.service.admission import admit, prompt_ids
 from gateway.service.catalog import Catalog
@@ -18,6 +22,8 @@ from gateway.service.meter import Meter
 from gateway.service.model import AnyModel, EmbeddingModel, ServedModel
 from gateway.service.quotas import Ticket
 from gateway.store.responses import ResponseStore
+
+T = TypeVar("T")
 
 
 class Visit:
@@ -61,6 +67,12 @@ class Visit:
         async with self.ticket.account.preparing:
             return await prompt_ids(model, call)
 
+    async def in_turn(self, work: Callable[[], T]) -> T:
+        """In one of the threads that all keys share."""
+        assert self.ticket
+        async with self.ticket.account.preparing:
+            return await asyncio.to_thread(work)
+
     async def embeddings(self, model: EmbeddingModel, call: EmbeddingCall) -> Embeddings:
         assert self.ticket
         meter = self._measure(model)
@@ -69,6 +81,8 @@ class Visit:
                 result = await embed(model, call, lambda tokens: meter.advance(Usage(prompt_tokens=tokens)))
         except Exception as error:
             meter.fail(error)
+            if isinstance(error, RequestError) and error.status < 500 and not meter.usage.prompt_tokens:
+                self.meter = None  # it was refused
             raise
         meter.outcome = "ok"
         return result

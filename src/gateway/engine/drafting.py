@@ -9,6 +9,7 @@ from gateway.engine.runner import Limits
 from gateway.engine.sequence import Chunk, Guess, Sequence
 
 _LONGEST_DRAFT = 15
+_SEARCHED = 1 << 17  # prompt tokens, shared among a batch: each takes 200 bytes and a microsecond to index
 _WORTHWHILE = 1.04  # the least speed-up to draft for, since both its terms are estimates
 
 
@@ -22,7 +23,7 @@ class Drafter:
         batch = len(sequences)
         if not self._costs.can_compare(batch):
             return {}
-        rows = [(chance, sequence) for sequence in sequences for chance in self._chances(sequence)]
+        rows = [(chance, sequence) for sequence in sequences for chance in self._chances(sequence, batch)]
         rows.sort(key=lambda row: -row[0])  # a draft's chances fall, so the likeliest rows are the starts of drafts
         expected = list(accumulate((chance for chance, _ in rows), initial=float(batch)))
         best, chosen = _WORTHWHILE, 0
@@ -39,10 +40,10 @@ class Drafter:
     def forget(self, sequence: Sequence) -> None:
         self._lookups.pop(sequence, None)
 
-    def _chances(self, sequence: Sequence) -> list[float]:
+    def _chances(self, sequence: Sequence, batch: int) -> list[float]:
         limit = min(_LONGEST_DRAFT, sequence.params.max_tokens - sequence.generated - 1)
         if self._limits.rope_border is not None and not sequence.long_rope:
             limit = min(limit, self._limits.rope_border - len(sequence.tokens))
         if sequence not in self._lookups:
-            self._lookups[sequence] = Lookup(sequence.tokens)
+            self._lookups[sequence] = Lookup(sequence.tokens, _SEARCHED // batch)
         return self._lookups[sequence].chances(limit)

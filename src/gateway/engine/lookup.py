@@ -13,12 +13,14 @@ _HOPELESS = 0.15
 class Lookup:
     """Every token is a test of the guess before it, so the chances are learnt whether or not a draft is run."""
 
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], window: int) -> None:
+        """Of the tokens so far, only the last `window` are searched."""
         self._tokens, self._read = tokens, len(tokens) - 1
         self._after: dict[tuple[int, ...], int] = {}  # by pair or triple: where its latest occurrence ends
-        known = tokens[:-1]
-        self._after.update(zip(pairwise(known), count(2)))
-        self._after.update(zip(zip(known, known[1:], known[2:], strict=False), count(3)))
+        first = max(len(tokens) - window, 0)
+        known = tokens[first:-1]
+        self._after.update(zip(pairwise(known), count(first + 2)))
+        self._after.update(zip(zip(known, known[1:], known[2:], strict=False), count(first + 3)))
         self._source = self._matched = 0  # where the guess is, if any, and how many tokens before it match
         self._chances, self._weights = list(_PRIOR), [_PRIOR_WEIGHT] * len(_PRIOR)
 

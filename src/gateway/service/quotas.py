@@ -3,7 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from gateway.core.errors import RequestError
 from gateway.core.keys import Key
@@ -113,14 +114,16 @@ class Ticket:
 
     def begin(self, choices: int, prompt_tokens: int) -> None:
         """Once its size is known. Raises RateLimited."""
-        try:
+        with self._free_if_refused():
             self.account.check("tokens", prompt_tokens)
-            self._quotas.resize(self.account, self._places, max(choices, self._places))
-        except RateLimited:
-            if self.account.requests:
-                self.account.requests.take(-1)
-            raise
-        self._places = max(choices, self._places)
+        self.grow(choices)
+
+    def grow(self, places: int) -> None:
+        """Raises RateLimited."""
+        if places > self._places:
+            with self._free_if_refused():
+                self._quotas.resize(self.account, self._places, places)
+            self._places = places
 
     def charge(self, tokens: int) -> None:
         if self.account.tokens:
@@ -129,3 +132,12 @@ class Ticket:
     def leave(self) -> None:
         self.account.open_requests -= 1
         self._quotas.resize(self.account, self._places, 0)
+
+    @contextmanager
+    def _free_if_refused(self) -> Iterator[None]:
+        try:
+            yield
+        except RateLimited:
+            if self.account.requests:
+                self.account.requests.take(-1)
+            raise

@@ -115,24 +115,26 @@ class Registry:
             try:
                 return await self._held(model)
             except LoadError as error:
-                while self.catalog.find(name) is model:
+                while self.catalog.only([name]).find(name) is model:
                     if name in self.errors or time.monotonic() > deadline:
                         raise AdapterChanged(name, self.errors.get(name, str(error))) from None
                     await asyncio.sleep(0.05)
-                model = self.catalog.find(name)
+                model = self.catalog.only([name]).find(name)  # an error must name no other
 
     def check_health(self) -> bool:
         """Whether no engine is restarting. Raises while the models load at start, and when every engine is down."""
         engines = {model.base.engine for model in self.catalog.models}
-        refusals = []
+        waits = []
         for engine in engines:
             try:
                 engine.check_running()
             except EngineStopped as refusal:
-                refusals.append(refusal.with_traceback(None))
-        if engines and len(refusals) == len(engines):
-            raise refusals.pop()
-        return not refusals and all(status.state != "restarting" for engine in engines for status in engine.statuses())
+                waits.append(refusal.retry_after)
+        if engines and len(waits) == len(engines):
+            unhealthy = EngineStopped("No model can answer now. The server's log says why.")  # anyone may ask
+            unhealthy.retry_after = min(filter(None, waits), default=None)
+            raise unhealthy
+        return not waits and all(status.state != "restarting" for engine in engines for status in engine.statuses())
 
     @property
     def catalog(self) -> Catalog:
