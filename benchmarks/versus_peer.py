@@ -6,9 +6,11 @@ Adds each row to a JSON file, and prints that file as Markdown. Exits with 1 if 
 """
 
 import argparse
+import json
 import random
 import statistics
 import sys
+import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -32,6 +34,7 @@ from gateway.cli.bench import count_up_to, json_object
 LOADS = WORKLOADS | {"rewriting": REWRITING}
 PEER_SAMPLING = {"top_k": 40, "min_p": 0.05}  # llama.cpp's defaults; without them it sorts the whole vocabulary
 TARGET_WITHOUT_BF16 = 1.1
+_NO_PROXY = urllib.request.ProxyHandler({})
 _PREFILL_TRIAL = replace(PREFILL, requests=1, words=250)
 _TRIALS = {
     "single": replace(SINGLE, requests=1, words=2, new_tokens=24),
@@ -60,6 +63,17 @@ class Peer:
     @property
     def models(self) -> list[str]:
         return ["base"]  # it answers to any name
+
+    def forget(self) -> None:
+        """Its attention passes over all slots' tokens, so what earlier runs left there would slow it severalfold."""
+        root, opener = self.url.rstrip("/").removesuffix("/v1"), urllib.request.build_opener(_NO_PROXY)
+        try:
+            with opener.open(f"{root}/props") as reply:
+                slots = json.load(reply)["total_slots"]
+            for slot in range(slots):
+                opener.open(f"{root}/slots/{slot}?action=erase", b"{}").close()
+        except OSError as error:
+            raise BenchError(f"can't empty the slots of {self.label}: {error}. Give it a --slot-save-path.") from None
 
 
 @dataclass(frozen=True)
@@ -168,6 +182,9 @@ class Comparison:
             before = after
 
     def _run(self, side: Side, workload: Workload, seed: int | None = None) -> Run:
+        if isinstance(side, Peer):
+            side.forget()
+            warm_up(self._clients[side], side.models)  # so that it too has the template's opening cached
         run = measure(self._clients[side], side.models, workload, seed)
         if run.uneven:
             raise BenchError(f"{side.label} did not write the {workload.new_tokens} tokens asked for in each reply.")

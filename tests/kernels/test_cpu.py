@@ -31,6 +31,8 @@ def test_dense_products(kernels):
     for rows in [*range(1, 11), 17, 75]:
         for outputs, inputs in [(1, 1), (31, 7), (33, 258), (96, 515)]:
             check(kernels, probes.linear, rows=rows, outputs=outputs, inputs=inputs)
+    for rows in (1, 6):  # several panels in a task
+        check(kernels, probes.linear, rows=rows, outputs=2500, inputs=70)
     check(kernels, probes.linear, rows=203, outputs=70, inputs=4096)  # several blocks of rows
 
 
@@ -47,6 +49,8 @@ def test_4_bit_products(kernels):
     for rows in [*range(1, 15), 17, 25, 75]:
         for outputs, inputs in [(1, 64), (31, 128), (33, 192), (96, 704)]:
             check(kernels, probes.linear, rows=rows, outputs=outputs, inputs=inputs, quantized=True)
+    for rows in (1, 3):  # several panels in a task
+        check(kernels, probes.linear, rows=rows, outputs=2500, inputs=192, quantized=True)
 
 
 @pytest.mark.parametrize("repeats", [1, 4])
@@ -120,14 +124,14 @@ def test_any_number_of_threads_gives_the_same_bits(kernels, threads):
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_row_has_the_same_bits_in_any_batch(kernels, quantized):
     torch.manual_seed(0)
-    weight = torch.randn(70, 704).to(kernels.dtype)
+    weight = torch.randn(370, 704).to(kernels.dtype)
     if quantized:
-        weight = Quantized(torch.randint(256, (70, 352), dtype=torch.uint8), torch.rand(70, 11), torch.randn(16))
+        weight = Quantized(torch.randint(256, (370, 352), dtype=torch.uint8), torch.rand(370, 11), torch.randn(16))
     product = kernels.linear(weight, slots=2)
-    update = Update([LoraPart(torch.randn(8, 704), torch.randn(70, 8), 0.5)], torch.randn(70, 2))
-    product.set_update(1, kernels.pack(update, 70))
+    update = Update([LoraPart(torch.randn(8, 704), torch.randn(370, 8), 0.5)], torch.randn(370, 2))
+    product.set_update(1, kernels.pack(update, 370))
     x, slots = kernels.buffer(40, 704).normal_(), probes.batch_of(kernels.device, 40, slots=torch.ones(40).int())
-    whole, part = kernels.buffer(40, 70), kernels.buffer(40, 70)
+    whole, part = kernels.buffer(40, 370), kernels.buffer(40, 370)
     product.apply(whole, x, slots)
     for rows in range(1, 18):
         product.apply(part[:rows], x[:rows], slots)

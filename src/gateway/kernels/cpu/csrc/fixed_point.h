@@ -116,32 +116,42 @@ INLINE ivec input_pair(const FixedBlock *x, long pair) {
     return (ivec){0} + both;
 }
 
+INLINE const char *prefetch_near(const char *ahead, int lines) {
+    UNROLL for (int i = 0; i < lines; i++, ahead += 64) _mm_prefetch(ahead, _MM_HINT_T0);
+    return ahead;
+}
+
 INLINE void add_scaled(float *out, ivec sum, const char *scales, const FixedBlock *x) {
     store(out, fmadd(__builtin_convertvector(sum, vec), load(scales) * x->scale, load(out)));
 }
 
-// For a few rows: decodes in registers.
-INLINE void direct_tile(FixedTile t, FixedTable table, int rows) {
+// For a few rows: decodes in registers. The panels take turns, a block of each.
+INLINE void direct_tile(FixedTile t, long panels, FixedTable table, int rows) {
     const int vectors = DIRECT_VECTORS;
+    const long lead = panels > 1 ? BLOCK_BYTES : AHEAD_BYTES;
     const FixedBlock *x = t.x;
-    for (const char *p = t.weights; t.blocks; t.blocks--, p += BLOCK_BYTES, x += t.x_rows) {
-        const char *ahead = prefetch_lines(p + AHEAD_BYTES, 64, 2);
-        _Pragma("GCC unroll 1") for (int column = 0; column < PANEL; column += vectors * LANES) {
-            ivec sum[DIRECT_ROWS][DIRECT_VECTORS] = {0}, pairs[DIRECT_VECTORS][4];
-            __asm__("" : "+r"(x));  // or it hoists every input out of this loop, onto the stack
-            UNROLL for (int group = 0; group < BLOCK / 8; group++) {
-                ahead = prefetch_lines(ahead, 64, LANES == 16 ? 2 : group % 2);
-                UNROLL for (int v = 0; v < vectors; v++)
-                    fixed_weights(pairs[v], p + SCALE_BYTES + (group * PANEL + column + v * LANES) * 4, table);
-                UNROLL for (int i = 0; i < 4; i++) EACH(r, v)
-                    sum[r][v] = add_pairs(sum[r][v], pairs[v][i], input_pair(x + r, 4 * group + i));
-            }
-            EACH(r, v) {
-                const long first = column + v * LANES;
-                add_scaled(t.out + r * t.out_stride + first, sum[r][v], p + first * 4, x + r);
+    for (long block = 0; block < t.blocks; block++, x += t.x_rows)
+        for (long panel = 0; panel < panels; panel++) {
+            const char *p = t.weights + (panel * t.blocks + block) * BLOCK_BYTES;
+            const char *ahead = p + lead;
+            if (panels > 1 && block == t.blocks - 1) ahead += (panels - 1) * t.blocks * BLOCK_BYTES;  // the next task's
+            ahead = prefetch_near(ahead, 2);
+            _Pragma("GCC unroll 1") for (int column = 0; column < PANEL; column += vectors * LANES) {
+                ivec sum[DIRECT_ROWS][DIRECT_VECTORS] = {0}, pairs[DIRECT_VECTORS][4];
+                __asm__("" : "+r"(x));  // or it hoists every input out of this loop, onto the stack
+                UNROLL for (int group = 0; group < BLOCK / 8; group++) {
+                    ahead = prefetch_near(ahead, LANES == 16 ? 2 : group % 2);
+                    UNROLL for (int v = 0; v < vectors; v++)
+                        fixed_weights(pairs[v], p + SCALE_BYTES + (group * PANEL + column + v * LANES) * 4, table);
+                    UNROLL for (int i = 0; i < 4; i++) EACH(r, v)
+                        sum[r][v] = add_pairs(sum[r][v], pairs[v][i], input_pair(x + r, 4 * group + i));
+                }
+                EACH(r, v) {
+                    const long own = column + v * LANES;
+                    add_scaled(t.out + r * t.out_stride + panel * PANEL + own, sum[r][v], p + own * 4, x + r);
+                }
             }
         }
-    }
 }
 
 // For many rows, whose tiles share one decoding.
@@ -175,12 +185,13 @@ INLINE void decode_blocks(DecodedBlock *out, const char *p, long blocks, FixedTa
 }
 
 #define UP_TO_12(CASE) CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
-#define DIRECT(n) if (n <= DIRECT_ROWS && rows == n) direct_tile(t, table, n);
+#define DIRECT(n) if (n <= DIRECT_ROWS && rows == n) direct_tile(t, panels, table, n);
 #define DECODED(n) if (n >= FIXED_ROWS / 2 && n <= FIXED_ROWS && height == n) decoded_tile(t, n);
 
-// out[rows][PANEL] += x times one panel. `x` is the first of those rows' first block, of `x_rows` in all.
-static TARGET void add_fixed_panel(float *out, long stride, const FixedBlock *x, long x_rows, long rows, const Matrix *m,
-                                   long panel) {
+// out[rows][panels][PANEL] += x times some panels: only one, past DIRECT_ROWS.
+// `x` is the first of those rows' first block, of `x_rows` in all.
+static TARGET void add_fixed_panels(float *out, long stride, const FixedBlock *x, long x_rows, long rows, const Matrix *m,
+                                    long panel, long panels) {
     const FixedTable table = fixed_table(m->table);
     const long blocks = m->k / BLOCK, tiles = ceil_div(rows, FIXED_ROWS);
     FixedTile t = {out, stride, x, x_rows, m->data + panel * blocks * BLOCK_BYTES, blocks};

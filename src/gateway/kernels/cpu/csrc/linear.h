@@ -7,6 +7,7 @@
 
 enum { STRETCH = 256 };            // inputs of a panel that stay in L1 while every tile of rows passes over them
 enum { DECODED_STRETCH = 128 };    // the same, for 4-bit weights decoded to float32
+enum { TURN = 16 };                // of a dense panel, when several are read side by side
 enum { INPUT_BYTES = 384 << 10 };  // of `x`, that stay in L2 while every panel passes over them
 enum { LORA_ROWS = 8 * TILE_ROWS, LORA_PANELS = 16 };  // one task's share of an adapter's update
 
@@ -21,32 +22,35 @@ INLINE Input advanced(Input x, long row, long k) {
     return x;
 }
 
-// out[rows][PANEL] += x[rows][k] times one panel
-static TARGET void add_panel(float *out, long out_stride, Input x, long rows, const Matrix *m, long panel) {
-    const long tiles = ceil_div(rows, TILE_ROWS);
+// out[rows][panels][PANEL] += x[rows][k] times some panels. Several must be dense, and take turns.
+static TARGET void add_panels(float *out, long out_stride, Input x, long rows, const Matrix *m, long first, long panels) {
+    const long tiles = ceil_div(rows, TILE_ROWS), whole = panel_bytes(m->format, m->k);
     // Decoding to float32 costs as much as a tile's arithmetic, so several tiles share one decoding.
     const int decode = m->format == Q4 && !x.rounded && tiles > 1;
-    const long stretch = tiles == 1 ? m->k : decode ? DECODED_STRETCH : STRETCH;
+    const long stretch = panels > 1 ? TURN : tiles == 1 ? m->k : decode ? DECODED_STRETCH : STRETCH;
+    // Each tile prefetches its part of the next stretch, so that memory is read while all of them compute.
+    const long lead = tiles == 1 && panels == 1 ? AHEAD_BYTES : panel_bytes(m->format, stretch);
+    const long step = ceil_div(decode ? 64 * BLOCK_BYTES / panel_bytes(F32, BLOCK) : 64, tiles);
+    const long height = rows / tiles, taller = rows % tiles, usual_part = panel_bytes(m->format, stretch) / tiles;
     _Alignas(64) float decoded[DECODED_STRETCH * PANEL];
-    const char *weights = m->data + panel * panel_bytes(m->format, m->k);
+    Tile t = {.out_stride = out_stride, .x_stride = x.stride, .table = m->table, .ahead_step = step};
 
     for (long k = 0; k < m->k; k += stretch) {
-        Tile t = {.out_stride = out_stride, .x_stride = x.stride, .k = min(stretch, m->k - k), .table = m->table};
-        const long bytes = panel_bytes(m->format, t.k);
-        if (decode) decode_panel(decoded, weights, t.k, m->table);
-        t.weights = decode ? (const char *)decoded : weights;
-        // Each tile prefetches its part of the next stretch, so that memory is read while all of them compute.
-        const char *next = weights + (tiles == 1 ? AHEAD_BYTES : panel_bytes(m->format, stretch));
-        t.ahead_step = ceil_div(decode ? 64 * bytes / panel_bytes(F32, t.k) : 64, tiles);
-        for (long i = 0, row = 0; i < tiles; i++) {
-            long count = ceil_div(rows - row, tiles - i);
-            t.out = out + row * out_stride;
-            t.x = advanced(x, row, k).data;
-            t.ahead = next + bytes * i / tiles;
-            tile_for_rows[count](&t, decode ? F32 : m->format, x.rounded);
-            row += count;
+        const char *weights = m->data + first * whole + panel_bytes(m->format, k);
+        t.k = min(stretch, m->k - k);
+        const long part = t.k == stretch ? usual_part : panel_bytes(m->format, t.k) / tiles;
+        for (long panel = 0; panel < panels; panel++, weights += whole) {
+            if (decode) decode_panel(decoded, weights, t.k, m->table);
+            t.weights = decode ? (const char *)decoded : weights;
+            for (long i = 0, row = 0; i < tiles; i++) {
+                const long count = height + (i < taller);
+                t.out = out + row * out_stride + panel * PANEL;
+                t.x = advanced(x, row, k).data;
+                t.ahead = weights + lead + part * i;
+                tile_for_rows[count](&t, decode ? F32 : m->format, x.rounded);
+                row += count;
+            }
         }
-        weights += bytes;
     }
 }
 
@@ -77,7 +81,7 @@ INLINE void shrink(Worker *w, const Lora *lora, Input x, long first, long rows) 
     _Alignas(64) float sums[LORA_ROWS * PANEL];
     for (long column = 0; column < lora->a.n; column += PANEL) {
         fill_panel(sums, PANEL, rows, 0);
-        add_panel(sums, PANEL, advanced(x, first, 0), rows, &lora->a, column / PANEL);
+        add_panels(sums, PANEL, advanced(x, first, 0), rows, &lora->a, column / PANEL, 1);
         for (long row = 0; row < rows; row++) {
             float *sum = sums + row * PANEL;
             void *out = (void *)advanced(shrunk_input(w, x.rounded), first + row, column).data;
@@ -116,25 +120,30 @@ static TARGET void linear(Worker *w, const Linear *op) {
     const long fitting = max(INPUT_BYTES / (op->weight.k * (x.rounded || is_fixed ? 2 : 4)), 8 * TILE_ROWS);
     const long height = round_up(ceil_div(rows, ceil_div(rows, fitting)), TILE_ROWS);
     const long shrinks = adapted ? rows : 0;
+    // Few rows wait for memory, so a task reads several panels side by side.
+    const long streams = rows <= (op->weight.format != Q4 ? 6 : is_fixed ? 3 : 0) ? w->streams : 1;
+    const long shares = min(panels, round_up(ceil_div(panels, streams), 2 * w->threads));
     // The adapters' tasks are the uneven ones, so they go first and the panels even out the rest.
-    FOR_TASKS(task, w, shrinks + ceil_div(rows, height) * panels) {
+    FOR_TASKS(task, w, shrinks + ceil_div(rows, height) * shares) {
         if (task < shrinks) {
             long count;
             const Lora *lora = lora_run(op, task, &count);
             if (lora) shrink(w, lora, x, task, count);
             continue;
         }
-        long first = (task - shrinks) / panels * height, panel = (task - shrinks) % panels;
-        long count = min(height, rows - first);
+        const long first = (task - shrinks) / shares * height, count = min(height, rows - first);
+        const long share = (task - shrinks) % shares, panel = panels * share / shares;
+        const long width = panels * (share + 1) / shares - panel;
         float *out = row_of(&op->out, first) + panel * PANEL;
-        fill_panel(out, stride, count, op->bias ? op->bias + panel * PANEL : 0);
+        for (long i = 0; i < width; i++)
+            fill_panel(out + i * PANEL, stride, count, op->bias ? op->bias + (panel + i) * PANEL : 0);
 #if HAS_FIXED
         if (is_fixed) {
-            add_fixed_panel(out, stride, fixed + first, rows, count, &op->weight, panel);
+            add_fixed_panels(out, stride, fixed + first, rows, count, &op->weight, panel, width);
             continue;
         }
 #endif
-        add_panel(out, stride, advanced(x, first, 0), count, &op->weight, panel);
+        add_panels(out, stride, advanced(x, first, 0), count, &op->weight, panel, width);
     }
     if (!adapted) return;
 
@@ -145,7 +154,7 @@ static TARGET void linear(Worker *w, const Linear *op) {
         for (long panel = from; lora && panel < min(from + LORA_PANELS, panels); panel++) {
             Input shrunk = advanced(shrunk_input(w, x.rounded), first, lora->starts[panel]);
             float *out = row_of(&op->out, first) + panel * PANEL;
-            add_panel(out, stride, shrunk, count, &lora->b, panel);
+            add_panels(out, stride, shrunk, count, &lora->b, panel, 1);
             if (lora->affine) rescale_panel(out, stride, count, lora->affine + 2 * panel * PANEL);
         }
     }

@@ -72,6 +72,7 @@ int64_t gateway_run(int64_t level, int64_t threads, const Op *ops, int64_t count
         Worker worker = {
             .id = id,
             .threads = threads,
+            .streams = __builtin_cpu_is("intel") ? 8 : 1,  // a quarter faster on a Xeon; not measured on others
             .counters = (Counter *)scratch,
             .rounded = (uint16_t *)(scratch + counters),
             .shrunk = (float *)(scratch + counters + rounded),

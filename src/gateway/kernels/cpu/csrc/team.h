@@ -26,6 +26,7 @@ typedef struct {
 
 typedef struct {
     int id, threads;
+    int streams;        // places in memory that it reads at once, to read fastest
     Counter *counters;  // this phase's: the next task of each share, then the tasks done
     long tasks, done;
     int visited;        // shares found empty
