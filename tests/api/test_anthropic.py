@@ -4,7 +4,7 @@ import anthropic
 import msgspec
 import pytest
 
-from gateway.api.errors import MAX_BODY_BYTES
+from gateway.api.reception import MAX_BODY_BYTES
 from gateway.wire.anthropic import MessageEvent
 from tests.api.test_tools import ASK, ENDS, NO_THOUGHT, OPENS, Weather
 from tests.support.families import FAMILIES, FIRST_ADDED

@@ -6,11 +6,11 @@ from litestar.di import Provide
 
 from gateway.api import adapters, anthropic, embeddings, huggingface, keys, monitoring, openai, responses, tokenizing
 from gateway.api.console import routes as console
-from gateway.api.errors import MAX_BODY_BYTES, error_response
+from gateway.api.errors import error_response
 from gateway.api.guards import needs_admin, needs_key, needs_ticket
 from gateway.api.model_urls import AnyRequest, with_model_urls
 from gateway.api.openapi import routes as documentation
-from gateway.api.reception import visit_of, with_visits
+from gateway.api.reception import MAX_BODY_BYTES, visit_of, with_visits
 from gateway.api.services import Services
 from gateway.api.visit import Visit
 

@@ -9,13 +9,12 @@ from litestar.routes import HTTPRoute
 from msgspec import Struct
 
 from gateway.api.model_urls import AnyRequest, model_url
-from gateway.api.reception import visit_of
+from gateway.api.reception import MAX_BODY_BYTES, visit_of
 from gateway.core.errors import RequestError
 from gateway.wire import openai
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 32 << 20
 _ERROR_BODY = "error_body"
 
 ErrorBody = Callable[[RequestError], Struct]

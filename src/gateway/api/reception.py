@@ -7,7 +7,6 @@ import time
 
 from litestar.types import ASGIApp, Message, Receive, ReceiveMessage, Scope, Send
 
-from gateway.api.errors import MAX_BODY_BYTES
 from gateway.api.services import Services
 from gateway.api.visit import Visit
 from gateway.core.errors import RequestError
@@ -16,6 +15,7 @@ log = logging.getLogger("gateway.requests")
 
 _POLLED = ("/health", "/metrics", "/status")  # while all is well with these, only --verbose logs them
 _LONGEST_PATH = 200
+MAX_BODY_BYTES = 32 << 20
 BODY_SECONDS = 60.0  # between two pieces of a request's body
 
 
