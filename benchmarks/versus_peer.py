@@ -12,7 +12,7 @@ import statistics
 import sys
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -68,10 +68,11 @@ class Peer:
         """Its attention passes over all slots' tokens, so what earlier runs left there would slow it severalfold."""
         root, opener = self.url.rstrip("/").removesuffix("/v1"), urllib.request.build_opener(_NO_PROXY)
         try:
-            with opener.open(f"{root}/props") as reply:
+            with opener.open(f"{root}/props", timeout=30) as reply:
                 slots = json.load(reply)["total_slots"]
             for slot in range(slots):
-                opener.open(f"{root}/slots/{slot}?action=erase", b"{}").close()
+                with suppress(TimeoutError):  # now and then it erases, and loses its own reply
+                    opener.open(f"{root}/slots/{slot}?action=erase", b"{}", timeout=2).close()
         except OSError as error:
             raise BenchError(f"can't empty the slots of {self.label}: {error}. Give it a --slot-save-path.") from None
 
