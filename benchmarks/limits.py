@@ -1,7 +1,7 @@
 """The least time that a workload can take, from the bytes and the FLOPs that its steps need."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 RANK = 16
@@ -12,9 +12,10 @@ NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # a code, with its shares of a scale 
 class Machine:
     bytes_s: float
     flops_s: float
+    integers_s: float = 0  # the same in 16-bit integers, which will do for 4-bit weights
 
     def best(self, other: "Machine") -> "Machine":
-        return Machine(max(self.bytes_s, other.bytes_s), max(self.flops_s, other.flops_s))
+        return Machine(*map(max, astuple(self), astuple(other)))
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ class Cost:
         body, head = shape.layers * sum(outputs * inputs for outputs, inputs in sizes), shape.vocabulary * shape.hidden
         lora = shape.layers * RANK * sum(map(sum, sizes)) if self.adapters else 0
         read = body * (NF4_BYTES if self.nf4 else 2) + 2 * head + 2 * lora * min(self.adapters, sequences)
+        if self.nf4:
+            body *= self.machine.flops_s / max(self.machine.flops_s, self.machine.integers_s)
         flops = 2 * rows * (body + lora) + 2 * sequences * head
         flops += 4 * attended * shape.layers * shape.heads * shape.head_size
         return max((read + cached * shape.cache_bytes) / self.machine.bytes_s, flops / self.machine.flops_s)

@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import astuple
 from pathlib import Path
 
 import psutil
@@ -32,7 +33,8 @@ def probe(level: str = "auto") -> Iterator[Callable[[], Machine]]:
 
 
 def described(machine: Machine) -> str:
-    return f"reads {machine.bytes_s / 1e9:.1f} GB/s, GEMM {machine.flops_s / 1e9:.0f} GFLOP/s"
+    read, floats, integers = (rate / 1e9 for rate in astuple(machine))
+    return f"reads {read:.1f} GB/s, GEMM {floats:.0f} GFLOP/s, and {integers:.0f} in integers"
 
 
 if __name__ == "__main__":

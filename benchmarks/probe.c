@@ -1,4 +1,5 @@
-// The best that THREADS cores can do: prints the bytes that they read a second, then a matrix product's FLOP/s.
+// The best that THREADS cores can do: prints the bytes that they read a second, then a matrix product's
+// operations a second, in floats and in 16-bit integers.
 #define _GNU_SOURCE
 #include <omp.h>
 #include <stdio.h>
@@ -6,8 +7,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#ifdef __AVX512F__
 #include <immintrin.h>
+#ifdef __AVX512F__
 enum { WIDTH = 64, ROWS = 12 };
 #else
 enum { WIDTH = 32, ROWS = 6 };
@@ -50,15 +51,26 @@ static void read_all(const char *memory, int way) {
     }
 }
 
-INLINE Floats multiply_add(Floats sum, float a, Floats b, int bf16) {
+enum { FLOAT32, BFLOAT16, INT16 };
+
+INLINE Floats multiply_add(Floats sum, float a, Floats b, int type) {
 #ifdef __AVX512BF16__
-    if (bf16) return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_ps(a), (__m512bh)b);
+    if (type == BFLOAT16) return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_ps(a), (__m512bh)b);
 #endif
+    if (type == INT16) {  // in assembly, or the compiler would spill the sums
+#ifdef __AVX512VNNI__
+        __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_ps(a)), "v"(b));
+#elif !defined(__AVX512F__)
+        Floats product;
+        __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(_mm256_set1_ps(a)), "x"(b));
+#endif
+        return sum;
+    }
     return sum + a * b;
 }
 
 // A GEMM's innermost tile, with nothing to pack and nothing to wait for: no whole product is faster.
-INLINE void multiply(const char *memory, int bf16) {
+INLINE void multiply(const char *memory, int type) {
     const Floats *b = (const Floats *)memory;
     const float *a = (const float *)(b + 2 * DEPTH);
     Floats sums[ROWS][2] = {0}, all = {0};
@@ -66,8 +78,8 @@ INLINE void multiply(const char *memory, int bf16) {
         for (int k = 0; k < DEPTH; k++)
 #pragma GCC unroll 12
             for (int row = 0; row < ROWS; row++) {
-                sums[row][0] = multiply_add(sums[row][0], a[k * ROWS + row], b[2 * k], bf16);
-                sums[row][1] = multiply_add(sums[row][1], a[k * ROWS + row], b[2 * k + 1], bf16);
+                sums[row][0] = multiply_add(sums[row][0], a[k * ROWS + row], b[2 * k], type);
+                sums[row][1] = multiply_add(sums[row][1], a[k * ROWS + row], b[2 * k + 1], type);
             }
 #pragma GCC unroll 12
     for (int row = 0; row < ROWS; row++) all += sums[row][0] + sums[row][1];
@@ -76,7 +88,9 @@ INLINE void multiply(const char *memory, int bf16) {
     sink = total;
 }
 
-static void multiply_all(const char *memory, int bf16) { bf16 ? multiply(memory, 1) : multiply(memory, 0); }
+static void multiply_all(const char *memory, int type) {
+    type == INT16 ? multiply(memory, INT16) : type == BFLOAT16 ? multiply(memory, BFLOAT16) : multiply(memory, FLOAT32);
+}
 
 static double fastest(void (*work)(const char *, int), const char *memory, int way, int threads) {
     double least = 1e9;
@@ -101,15 +115,18 @@ int main(int count, char **arguments) {
 #pragma omp parallel num_threads(threads)
     memset(memory + omp_get_thread_num() * SHARE, 0x3c, SHARE);  // about 0.01, as float32 and as bfloat16
 
-    double bytes = 0, flops = 0, work = 2.0 * PRODUCTS * DEPTH * ROWS * 2 * (WIDTH / 4) * threads;
+    double bytes = 0, flops = 0, integers = 0, work = 2.0 * PRODUCTS * DEPTH * ROWS * 2 * (WIDTH / 4) * threads;
     for (int way = 0; way < WAYS; way++) {
         double rate = threads * SHARE / fastest(read_all, memory, way, threads);
         if (rate > bytes) bytes = rate;
     }
-    flops = work / fastest(multiply_all, memory, 0, threads);
+    flops = work / fastest(multiply_all, memory, FLOAT32, threads);
 #ifdef __AVX512BF16__
-    double paired = 2 * work / fastest(multiply_all, memory, 1, threads);
+    double paired = 2 * work / fastest(multiply_all, memory, BFLOAT16, threads);
     if (paired > flops) flops = paired;
 #endif
-    printf("%.0f %.0f\n", bytes, flops);
+#if defined(__AVX512VNNI__) || !defined(__AVX512F__)
+    integers = 2 * work / fastest(multiply_all, memory, INT16, threads);
+#endif
+    printf("%.0f %.0f %.0f\n", bytes, flops, integers);
 }

@@ -17,10 +17,19 @@ def stream_of(body, tokens=None):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.reply(200, '{"total_slots": 2}')  # llama.cpp's /props
+
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        self.server.seen.append((self.path, self.headers["authorization"], body))
-        status, text = self.server.answer(body)
+        if self.path.startswith("/slots/"):
+            self.server.erased.append(self.path)
+            self.reply(200, "{}")
+        else:
+            self.server.seen.append((self.path, self.headers["authorization"], body))
+            self.reply(*self.server.answer(body))
+
+    def reply(self, status, text):
         self.send_response(status)
         self.end_headers()
         self.wfile.write(text.encode())
@@ -47,7 +56,7 @@ def mock():
             server = stack.enter_context(_Mock(("127.0.0.1", 0), _Handler))
             if tls:
                 server.socket = tls.wrap_socket(server.socket, server_side=True)
-            server.answer, server.seen = answer, []
+            server.answer, server.seen, server.erased = answer, [], []
             server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
             stack.callback(server.shutdown)

@@ -26,6 +26,8 @@ def test_the_limit_counts_the_bytes_of_each_step(script):
 def test_the_limit_computes_a_shared_prefix_once(script):
     limits = script("limits")
     cost = limits.Cost(limits.Shape(*SMOLLM2), limits.Machine(FREE, 1))
+    integers = limits.Cost(cost.shape, limits.Machine(FREE, 1, 2), nf4=True)
+    assert integers.step(1, 10, 0, 0) == 10 * BODY + 2 * HEAD
     rows, pairs = 6 + 4 * 2, sum(range(3, 9)) + 4 * (9 + 10)
     assert cost.seconds(2, 4, 10, 1, 2, 6) == 2 * rows * BODY + 2 * 4 * HEAD + 4 * pairs * 32 * 960
 
@@ -53,7 +55,8 @@ def compare(script, mock, tmp_path, monkeypatch):
 
 def test_both_sides_get_the_same_requests_and_no_round_repeats(compare, mock):
     ours, [result] = compare(peer := mock(), "--rows", "single-bf16")
-    assert ours.bodies == peer.bodies
+    assert ours.bodies == [body for body in peer.bodies if body["max_tokens"] > 4]  # the others warm it up
+    assert peer.erased == ["/slots/0?action=erase", "/slots/1?action=erase"] * 3
     assert len({body["messages"][0]["content"] for body in ours.bodies}) == 9
     assert (len(result.our_rates), result.against, result.target) == (3, "llama.cpp f16", 1.1)
 

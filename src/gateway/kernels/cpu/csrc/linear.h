@@ -9,7 +9,7 @@ enum { STRETCH = 256 };            // inputs of a panel that stay in L1 while ev
 enum { DECODED_STRETCH = 128 };    // the same, for 4-bit weights decoded to float32
 enum { TURN = 16 };                // of a dense panel, when several are read side by side
 enum { INPUT_BYTES = 384 << 10 };  // of `x`, that stay in L2 while every panel passes over them
-enum { LORA_ROWS = 8 * TILE_ROWS, LORA_PANELS = 16 };  // one task's share of an adapter's update
+enum { LORA_ROWS = 4 * TILE_ROWS };  // one task's share of an adapter's a(x)
 
 typedef struct {
     const char *data;
@@ -65,21 +65,16 @@ INLINE void rescale_panel(float *out, long stride, long rows, const float *affin
             store(out + i, fmadd(load(out + i), load(affine + i), load(affine + PANEL + i)));
 }
 
-// The adapter of the run of rows that starts at `row`; null if none starts there, or it has none.
-INLINE const Lora *lora_run(const Linear *op, long row, long *rows) {
-    const Lora *lora = &op->loras[op->slots[row]];
-    *rows = lora->a.data ? run_length(op->slots, row, op->x.count, LORA_ROWS) : 0;
-    return *rows ? lora : 0;
-}
-
 INLINE Input shrunk_input(const Worker *w, int rounded) {
     return (Input){(const char *)w->shrunk, w->shrunk_stride * (rounded ? 2 : 1), rounded};
 }
 
-// scales * a(x), for a run of rows
-INLINE void shrink(Worker *w, const Lora *lora, Input x, long first, long rows) {
+// scales * a(x), for the run of rows that starts at `first`, if one does and has an adapter
+INLINE void shrink(Worker *w, const Linear *op, Input x, long first) {
+    const Lora *lora = &op->loras[op->slots[first]];
+    const long rows = lora->a.data ? run_length(op->slots, first, op->x.count, LORA_ROWS) : 0;
     _Alignas(64) float sums[LORA_ROWS * PANEL];
-    for (long column = 0; column < lora->a.n; column += PANEL) {
+    for (long column = 0; rows && column < lora->a.n; column += PANEL) {
         fill_panel(sums, PANEL, rows, 0);
         add_panels(sums, PANEL, advanced(x, first, 0), rows, &lora->a, column / PANEL, 1);
         for (long row = 0; row < rows; row++) {
@@ -97,8 +92,21 @@ INLINE void shrink(Worker *w, const Lora *lora, Input x, long first, long rows) 
     }
 }
 
+// Adds each row's b(scales * a(x)) to one panel, while the base's product is still in the cache.
+INLINE void expand(const Linear *op, Input shrunk, long row, long end, long panel) {
+    for (long rows; row < end; row += rows) {
+        for (rows = 1; row + rows < end && op->slots[row + rows] == op->slots[row];) rows++;
+        const Lora *lora = &op->loras[op->slots[row]];
+        if (!lora->a.data) continue;
+        float *out = row_of(&op->out, row) + panel * PANEL;
+        add_panels(out, op->out.stride, advanced(shrunk, row, lora->starts[panel]), rows, &lora->b, panel, 1);
+        if (lora->affine) rescale_panel(out, op->out.stride, rows, lora->affine + 2 * panel * PANEL);
+    }
+}
+
 static TARGET void linear(Worker *w, const Linear *op) {
-    const long rows = op->x.count, panels = ceil_div(op->weight.n, PANEL), stride = op->out.stride;
+    const Matrix *m = &op->weight;
+    const long rows = op->x.count, panels = ceil_div(m->n, PANEL), stride = op->out.stride;
     Input x = {(const char *)op->x.data, op->x.stride, 0};
 #if HAS_BF16
     if (op->precision == BF16) {
@@ -106,57 +114,37 @@ static TARGET void linear(Worker *w, const Linear *op) {
         FOR_TASKS(row, w, rows) round_row(w->rounded + row * x.stride, row_of(&op->x, row), op->x.width);
     }
 #endif
-    const int is_fixed = HAS_FIXED && op->weight.format == Q4 && op->precision != F32;
-#if HAS_FIXED
-    FixedBlock *fixed = (FixedBlock *)w->rounded;
-    if (is_fixed) {
-        const float unit = table_unit(op->weight.table);
-        FOR_TASKS(row, w, rows) fix_row(fixed + row, rows, row_of(&op->x, row), op->x.width, unit);
-    }
-#endif
+    const int is_fixed = HAS_FIXED && m->format == Q4 && op->precision != F32;
     int adapted = 0;
     for (long row = 0; op->slots && row < rows; row++) adapted |= op->loras[op->slots[row]].a.data != 0;
-
-    const long fitting = max(INPUT_BYTES / (op->weight.k * (x.rounded || is_fixed ? 2 : 4)), 8 * TILE_ROWS);
-    const long height = round_up(ceil_div(rows, ceil_div(rows, fitting)), TILE_ROWS);
-    const long shrinks = adapted ? rows : 0;
-    // Few rows wait for memory, so a task reads several panels side by side.
-    const long streams = rows <= (op->weight.format != Q4 ? 6 : is_fixed ? 3 : 0) ? w->streams : 1;
-    const long shares = min(panels, round_up(ceil_div(panels, streams), 2 * w->threads));
-    // The adapters' tasks are the uneven ones, so they go first and the panels even out the rest.
-    FOR_TASKS(task, w, shrinks + ceil_div(rows, height) * shares) {
-        if (task < shrinks) {
-            long count;
-            const Lora *lora = lora_run(op, task, &count);
-            if (lora) shrink(w, lora, x, task, count);
-            continue;
-        }
-        const long first = (task - shrinks) / shares * height, count = min(height, rows - first);
-        const long share = (task - shrinks) % shares, panel = panels * share / shares;
-        const long width = panels * (share + 1) / shares - panel;
-        float *out = row_of(&op->out, first) + panel * PANEL;
-        for (long i = 0; i < width; i++)
-            fill_panel(out + i * PANEL, stride, count, op->bias ? op->bias + (panel + i) * PANEL : 0);
 #if HAS_FIXED
-        if (is_fixed) {
-            add_fixed_panels(out, stride, fixed + first, rows, count, &op->weight, panel, width);
-            continue;
-        }
+    FixedBlock *fixed = (FixedBlock *)w->rounded;
+    const float unit = is_fixed ? table_unit(m->table) : 0;
 #endif
-        add_panels(out, stride, advanced(x, first, 0), count, &op->weight, panel, width);
+    if (adapted || is_fixed) FOR_TASKS(row, w, rows) {
+#if HAS_FIXED
+        if (is_fixed) fix_row(fixed + row, rows, row_of(&op->x, row), op->x.width, unit);
+#endif
+        if (adapted) shrink(w, op, x, row);
     }
-    if (!adapted) return;
 
-    const long groups = ceil_div(panels, LORA_PANELS);
-    FOR_TASKS(task, w, rows * groups) {
-        long first = task / groups, from = task % groups * LORA_PANELS, count;
-        const Lora *lora = lora_run(op, first, &count);
-        for (long panel = from; lora && panel < min(from + LORA_PANELS, panels); panel++) {
-            Input shrunk = advanced(shrunk_input(w, x.rounded), first, lora->starts[panel]);
-            float *out = row_of(&op->out, first) + panel * PANEL;
-            add_panels(out, stride, shrunk, count, &lora->b, panel, 1);
-            if (lora->affine) rescale_panel(out, stride, count, lora->affine + 2 * panel * PANEL);
-        }
+    const long fitting = max(INPUT_BYTES / (m->k * (x.rounded || is_fixed ? 2 : 4)), 8 * TILE_ROWS);
+    const long height = round_up(ceil_div(rows, ceil_div(rows, fitting)), TILE_ROWS);
+    // Few rows wait for memory, so a task reads several panels side by side.
+    const long streams = rows <= (m->format != Q4 ? 6 : is_fixed ? 3 : 0) ? w->streams : 1;
+    const long shares = min(panels, round_up(ceil_div(panels, streams), 2 * w->threads));
+    FOR_TASKS(task, w, ceil_div(rows, height) * shares) {
+        const long first = task / shares * height, count = min(height, rows - first);
+        const long from = panels * (task % shares) / shares, to = panels * (task % shares + 1) / shares;
+        float *out = row_of(&op->out, first);
+        for (long panel = from; panel < to; panel++)
+            fill_panel(out + panel * PANEL, stride, count, op->bias ? op->bias + panel * PANEL : 0);
+#if HAS_FIXED
+        if (is_fixed) add_fixed_panels(out + from * PANEL, stride, fixed + first, rows, count, m, from, to - from);
+#endif
+        if (!is_fixed) add_panels(out + from * PANEL, stride, advanced(x, first, 0), count, m, from, to - from);
+        for (long panel = from; adapted && panel < to; panel++)
+            expand(op, shrunk_input(w, x.rounded), first, first + count, panel);
     }
 }
 
