@@ -188,8 +188,13 @@ def main() -> None:
     logging.getLogger("gateway").propagate = False
     try:
         # torch and all that needs it are imported only now: that takes seconds, and the link is watched meanwhile.
+        gc.disable()  # imports leave no garbage, and to look for it costs a fifth of their time
         import transformers
 
+        import gateway.backends.load  # noqa: F401
+
+        gc.freeze()
+        gc.enable()
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         if isinstance(order := link.inbox.get(), channel.Score):

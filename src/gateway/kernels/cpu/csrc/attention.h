@@ -7,6 +7,7 @@
 
 enum { TILE_VECTORS = LANES == 16 ? 4 : 2, TILE_PAGES = TILE_VECTORS * LANES / PAGE };
 enum { TASK_TOKENS = 12 };
+enum { VALUES_AHEAD = 3 };  // pages
 
 typedef struct {
     const Cache *cache;
@@ -20,19 +21,29 @@ typedef struct {
     long score_stride;
 } Queries;
 
+// A page past the last counts as the last.
+INLINE const char *values_in(const Queries *q, long page) {
+    return keys_in(q->cache, q->pages[min(page, (q->end - 1) / PAGE)], q->head) + key_bytes(q->cache);
+}
+
 #define EACH(r, v) UNROLL for (int r = 0; r < count; r++) UNROLL for (int v = 0; v < vectors; v++)
 
 INLINE void score_keys(const Queries *q, int format, int count) {
     const int vectors = TILE_VECTORS;
     const Cache *c = q->cache;
-    const long last = (q->end - 1) / PAGE, to_values = key_bytes(c);
+    const long last = (q->end - 1) / PAGE;
     for (long page = q->first / PAGE; page <= last; page += TILE_PAGES) {
-        const char *keys[TILE_PAGES];
-        UNROLL for (int i = 0; i < TILE_PAGES; i++) keys[i] = keys_in(c, q->pages[min(page + i, last)], q->head);
+        const char *keys[TILE_PAGES], *next[TILE_PAGES];
+        UNROLL for (int i = 0; i < TILE_PAGES; i++) {
+            keys[i] = keys_in(c, q->pages[min(page + i, last)], q->head);
+            const long later = page + TILE_PAGES + i;  // after the last keys come the first values
+            next[i] = later > last ? values_in(q, q->first / PAGE + later - last - 1)
+                                   : keys_in(c, q->pages[later], q->head);
+        }
         vec sum[QUERY_TILE][TILE_VECTORS], k[TILE_VECTORS];
         EACH(r, v) sum[r][v] = splat(0);
         for (long d = 0; d < c->dim; d++) {
-            UNROLL for (int i = 0; i < TILE_PAGES; i++) prefetch(keys[i] + to_values + d * PAGE * size_of(format));
+            UNROLL for (int i = 0; i < TILE_PAGES; i++) prefetch(next[i] + d * PAGE * size_of(format));
             UNROLL for (int v = 0; v < vectors; v++)
                 k[v] = load_as(format, keys[v * LANES / PAGE], d * PAGE + v * LANES % PAGE);
             EACH(r, v) sum[r][v] = fmadd(k[v], splat(q->query[r][d]), sum[r][v]);
@@ -64,9 +75,11 @@ INLINE void sum_values(const Queries *q, int format, int count, int vectors, lon
     vec sum[QUERY_TILE][TILE_VECTORS], value[TILE_VECTORS];
     EACH(r, v) sum[r][v] = splat(0);
     for (long position = q->first; position < q->end;) {
-        const char *values = keys_in(c, q->pages[position / PAGE], q->head) + key_bytes(c);
+        const char *values = values_in(q, position / PAGE), *ahead = values_in(q, position / PAGE + VALUES_AHEAD);
         long index = position % PAGE * width + from;
         for (long end = min(q->end, round_up(position + 1, PAGE)); position < end; position++, index += width) {
+            UNROLL for (int b = 0; b < vectors * LANES * size_of(format); b += 64)
+                prefetch(ahead + index * size_of(format) + b);
             UNROLL for (int v = 0; v < vectors; v++) value[v] = load_as(format, values, index + v * LANES);
             EACH(r, v) sum[r][v] = fmadd(value[v], splat(q->scores[r * q->score_stride + position]), sum[r][v]);
         }
