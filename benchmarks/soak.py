@@ -34,8 +34,11 @@ HANGS_AFTER = 120  # seconds
 
 
 def make_models(root: Path) -> None:
+    import transformers
+
     from tests.support.models import Zoo
 
+    transformers.logging.disable_progress_bar()
     zoo = Zoo(root / "zoo")
     base = zoo.model("llama")
     for version in range(VERSIONS):
