@@ -12,7 +12,7 @@ import statistics
 import sys
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -71,10 +71,9 @@ class Peer:
             with opener.open(f"{root}/props", timeout=30) as reply:
                 slots = json.load(reply)["total_slots"]
             for slot in range(slots):
-                with suppress(TimeoutError):  # now and then it erases, and loses its own reply
-                    opener.open(f"{root}/slots/{slot}?action=erase", b"{}", timeout=2).close()
+                opener.open(f"{root}/slots/{slot}?action=erase", b"{}", timeout=30).close()
         except OSError as error:
-            raise BenchError(f"can't empty the slots of {self.label}: {error}. Give it a --slot-save-path.") from None
+            raise BenchError(f"can't empty the slots of {self.label}: {error}. See docs/bench.md.") from None
 
 
 @dataclass(frozen=True)
