@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import grimp
 import pytest
 
-from tests.support.server import environment, serving
+from tests.support.server import environment, serving, wait_until
 
 pytestmark = pytest.mark.extended
 
@@ -72,7 +72,7 @@ def test_the_images_health_check(zoo):
 
         assert status() == 0
         server.engines[0].kill()
-        assert status() == 1
+        wait_until(lambda: status() == 1)
 
 
 def test_gpu_check_on_tiny_models():
