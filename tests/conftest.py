@@ -39,6 +39,16 @@ def zoo(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def base(zoo):
+    return zoo.llama_with_context(100_000)
+
+
+@pytest.fixture(scope="session")
+def adapter(zoo, base):
+    return zoo.adapter(base)
+
+
+@pytest.fixture(scope="session")
 def validate():
     """Checks a body against a schema of OpenAI's spec, by name. For tests marked `extended`."""
     return validator()

@@ -7,16 +7,6 @@ from tests.support.server import serving
 
 
 @pytest.fixture(scope="session")
-def base(zoo):
-    return zoo.llama_with_context(100_000)
-
-
-@pytest.fixture(scope="session")
-def adapter(zoo, base):
-    return zoo.adapter(base)
-
-
-@pytest.fixture(scope="session")
 def math_adapter(zoo, base, adapter):
     """With a tokenizer of its own, which has Llama 3's markers."""
     return recipes.save_llama3_tokenizer(base, zoo.copy(adapter))

@@ -11,11 +11,6 @@ QUEUE = 200
 
 
 @pytest.fixture(scope="session")
-def base(zoo):
-    return zoo.llama_with_context(100_000)
-
-
-@pytest.fixture(scope="session")
 def state(tmp_path_factory):
     return tmp_path_factory.mktemp("state")
 

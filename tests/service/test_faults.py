@@ -52,16 +52,6 @@ if "gateway.worker" in sys.orig_argv:
 
 
 @pytest.fixture(scope="module")
-def base(zoo):
-    return zoo.llama_with_context(100_000)
-
-
-@pytest.fixture(scope="module")
-def adapter(zoo, base):
-    return zoo.adapter(base)
-
-
-@pytest.fixture(scope="module")
 def server(zoo, base, adapter, tmp_path_factory):
     site, directory = tmp_path_factory.mktemp("site"), tmp_path_factory.mktemp("adapters")
     (site / "sitecustomize.py").write_text(SITECUSTOMIZE)

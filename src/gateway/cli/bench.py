@@ -13,15 +13,11 @@ from gateway.bench.client import KEY_VARIABLE, Client
 from gateway.bench.load import measure, warm_up
 from gateway.bench.stream import BenchError
 from gateway.bench.workloads import WORKLOADS, Workload
+from gateway.cli.flags import number
 
 
-def count_up_to(most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and 1 <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {most}, not {text!r}")
-        return int(text)
-
-    return parse
+def count_up_to(most: int) -> Callable[[str], float]:
+    return number(lambda text: int(text) if text.isdecimal() else 0, 1, most, f"a whole number from 1 to {most}")
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -14,9 +14,11 @@ Listener = Callable[[Event | EngineStopped], None]
 class EngineDown(EngineStopped):
     """For a while."""
 
+    retry_after: int  # seconds
+
     def __init__(self, message: str, retry_after: int) -> None:
         super().__init__(message)
-        self.retry_after = retry_after  # seconds
+        self.retry_after = retry_after
 
 
 class EngineLost(EngineDown):
@@ -33,7 +35,7 @@ class Postponed(LoadError):
 
 def as_load_error(message: str, cause: RequestError) -> LoadError:
     if isinstance(cause, EngineDown) and not isinstance(cause, EngineLost):
-        return Postponed(message, cause.retry_after or 1)
+        return Postponed(message, cause.retry_after)
     return LoadError(message)
 
 

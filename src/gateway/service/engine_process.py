@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 R = TypeVar("R", bound=channel.Report)
 
 SHUTTING_DOWN = "The server is shutting down."
+RESTARTING = "The engine of {} has stopped, and is restarting. Try again shortly."
 _PATIENCE = 10  # times the step timeout, for what is no step: loading a base or an adapter, compiling a grammar
 _LEAST_PATIENCE = 600  # seconds
 _EXIT_SECONDS = 5
@@ -254,7 +255,7 @@ class EngineProcess:
     def _lose(self) -> None:
         if self._serves:
             self._retry_after = self._on_loss()
-        self._stop(f"The engine of {self.name} has stopped, and is restarting. Try again shortly.")
+        self._stop(RESTARTING.format(self.name))
 
     def _stop(self, reason: str) -> None:
         if self.stopped:

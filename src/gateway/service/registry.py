@@ -115,11 +115,11 @@ class Registry:
             try:
                 return await self._held(model)
             except LoadError as error:
-                while self.catalog.only([name]).find(name) is model:
+                while (latest := self.catalog.only([name]).find(name)) is model:  # an error must name no other
                     if name in self.errors or time.monotonic() > deadline:
                         raise AdapterChanged(name, self.errors.get(name, str(error))) from None
                     await asyncio.sleep(0.05)
-                model = self.catalog.only([name]).find(name)  # an error must name no other
+                model = latest
 
     def check_health(self) -> bool:
         """Whether no engine is restarting. Raises while the models load at start, and when every engine is down."""

@@ -17,7 +17,7 @@ from gateway.core.errors import EngineStopped, LoadError, NoMemory, one_line
 from gateway.core.generation import GenerationRequest, Vocabulary
 from gateway.core.specs import AdapterInfo, AdapterSpec, EngineStatus
 from gateway.service.engine import EngineDown, Listener
-from gateway.service.engine_process import SHUTTING_DOWN, EngineProcess
+from gateway.service.engine_process import RESTARTING, SHUTTING_DOWN, EngineProcess
 from gateway.service.residency import Residency
 
 log = logging.getLogger(__name__)
@@ -207,7 +207,7 @@ class Supervisor:
         if time.monotonic() - self._serving_since >= _HEALTHY:
             self._pause = 0
         self._restarts += 1
-        self._go_down(f"The engine of {self.name} has stopped, and is restarting. Try again shortly.")
+        self._go_down(RESTARTING.format(self.name))
         return self._retry_after()
 
     def _go_down(self, why: str) -> None:
