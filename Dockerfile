@@ -11,7 +11,9 @@ COPY constraints.txt /source/
 RUN pip install --no-cache-dir --constraint /source/constraints.txt torch
 COPY pyproject.toml setup.py MANIFEST.in README.md LICENSE /source/
 COPY src /source/src
-RUN pip install --no-cache-dir --constraint /source/constraints.txt /source && rm -rf /source
+# With EXTRAS=ray, the image also serves as a node of a Ray cluster.
+ARG EXTRAS=
+RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source${EXTRAS:+[$EXTRAS]}" && rm -rf /source
 
 RUN useradd --uid 1000 --create-home gateway \
     && install --directory --owner gateway /app/adapters /cache /state

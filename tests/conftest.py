@@ -13,6 +13,7 @@ settings.load_profile("seeded")
 
 SLOW_FILES = (
     "tests/test_deployment",
+    "tests/cluster",
     "tests/cuda",
     "tests/cli",
     "tests/service",
@@ -23,7 +24,7 @@ SLOW_FILES = (
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also run the tests on OpenAI's spec, Triton and compose.yaml")
+    parser.addoption("--all", action="store_true", help="also run the tests on OpenAI's spec, Triton, the browser and Ray")
 
 
 def pytest_collection_modifyitems(config, items):

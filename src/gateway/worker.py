@@ -111,9 +111,9 @@ class Worker:
             events = engine.step() if engine.busy else []
             live.difference_update(event.request for event in events if event.is_last)
             running, pool = len(engine.scheduler.running), engine.scheduler.pool
-            held = pool.size - pool.available
+            usage = (pool.size - pool.available) / max(pool.size, 1)
             # Also with no events: the front process takes silence for a hang.
-            self._link.send(channel.Step(events, len(live) - running, running, held / max(pool.size, 1)))
+            self._link.send(channel.Step(events, len(live) - running, running, usage, engine.adapters.misses))
             if any(event.error for event in events):
                 self.check_device()  # better to end than to look healthy and fail every request
 

@@ -1,14 +1,15 @@
 """The command line. Every flag of `serve` and `check` can also be set by a GATEWAY_* variable."""
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
 
 from gateway.cli import bench
-from gateway.cli.flags import day, flag, host, moment, number, one_of, origin, several
-from gateway.config.settings import DEFAULT_MODEL, Settings, check_device
+from gateway.cli.flags import day, flag, host, moment, names_ray, number, one_of, origin, ray_address, several
+from gateway.config.settings import DEFAULT_MODEL, LOCAL_RAY, Settings, check_device
 from gateway.core.specs import Dtype, Hardware, KernelChoice, Quantize
 
 _SECONDS: dict[str, Any] = {"type": number(float, 1e-3, 1e9, "a number of seconds above 0"), "metavar": "SECONDS"}
@@ -61,6 +62,8 @@ def _add_state_flag(parser: argparse.ArgumentParser) -> None:
 def _add_server_flags(serve: argparse.ArgumentParser) -> None:
     flag(serve, "host", "the address to listen on", "127.0.0.1")
     flag(serve, "port", "0 takes a free one", 8000, type=number(int, 0, 65535, "from 0 to 65535"))
+    on_ray = "run the engines on Ray Serve: at the head's HOST:PORT, auto, or with no address a local Ray"
+    flag(serve, "ray", on_ray, type=ray_address, nargs="?", const=LOCAL_RAY, metavar="ADDRESS")
     flag(serve, "no-auth", "listen beyond loopback without a key", False)
     flag(
         serve,
@@ -127,8 +130,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     if not argv or argv[0] not in ("serve", "check", "bench"):
         return parser.parse_args(argv)
+    words = [
+        f"--ray={LOCAL_RAY}" if word == "--ray" and not names_ray(after) else word
+        for word, after in itertools.pairwise([*argv[1:], ""])
+    ]
     # Only this way may models stand on both sides of a flag.
-    return commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0]))
+    return commands.choices[argv[0]].parse_intermixed_args(words, argparse.Namespace(command=argv[0]))
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
@@ -147,6 +154,7 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
         idle_unload=arguments.idle_unload,
         max_loaded=arguments.max_loaded,
         step_timeout=arguments.step_timeout,
+        ray=getattr(arguments, "ray", None),
         device=check_device(arguments.device),
         dtype=arguments.dtype,
         quantize=arguments.quantize,

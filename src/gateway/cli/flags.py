@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gateway.config.settings import LOCAL_RAY
 from gateway.core.errors import LoadError
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -85,6 +86,25 @@ def origin(text: str) -> str:
         raise argparse.ArgumentTypeError(f"must be a scheme and a host, such as https://app.example.com, not {text!r}")
     text = text.lower().removesuffix("/")
     return text.removesuffix({"http": ":80", "https": ":443"}.get(text.partition(":")[0], ""))
+
+
+def ray_address(text: str) -> str | None:
+    word = text.strip().lower()
+    if word in _SWITCH_VALUES:
+        return LOCAL_RAY if _SWITCH_VALUES[word] else None
+    found = re.fullmatch(_NAME, word)
+    if word not in (LOCAL_RAY, "auto") and not (found and found[2] and 0 < int(found[2][1:]) < 65536):
+        client = " Ray Client is not supported: run the server on one of the nodes." if word.startswith("ray:") else ""
+        raise argparse.ArgumentTypeError(
+            f"must be auto, or the head's HOST:PORT such as 10.0.0.5:6379, not {text!r}.{client}".removesuffix(".")
+        )
+    return word
+
+
+def names_ray(text: str) -> bool:
+    """Whether the word after --ray is meant as an address, even a wrong one, and not as a MODEL."""
+    is_like = re.fullmatch(rf"auto|{LOCAL_RAY}|localhost|[\d.]+\d|\w+://.*|[^/=]*:\d*", text.lower())
+    return bool(is_like) and (text == "auto" or not os.path.exists(text))  # noqa: PTH110 (no error on a long name)
 
 
 def day(text: str) -> datetime.date:

@@ -18,6 +18,7 @@ from gateway.core.specs import Backend, Dtype, Quantize
 BUILT_IN_TEMPLATES = ("alpaca", "plain")
 
 Text = Annotated[str, Meta(min_length=1)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 PromptKind = Literal["raw", "template"]
 ReplyShape = Literal["generated_text_list", "generated_text", "response", "messages", "answer"]
 
@@ -28,6 +29,27 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     prompt: PromptKind = "raw"
     reply: ReplyShape = "generated_text_list"
     strip: bool = False
+
+
+class Scale(Struct, frozen=True, kw_only=True):
+    """A base's replicas under --ray."""
+
+    replicas: Annotated[int, Meta(ge=1, le=10_000)] | None = None
+    min_replicas: Annotated[int, Meta(ge=0, le=10_000)] | None = None
+    max_replicas: Annotated[int, Meta(ge=1, le=10_000)] | None = None  # with it, their number follows the load
+    target_requests: Annotated[float, Meta(gt=0, le=10_000)] | None = None  # this and the next two: None is the default
+    upscale_delay: Seconds | None = None
+    downscale_delay: Seconds | None = None
+    cpus: Annotated[float, Meta(ge=0.01, le=1024)] | None = None  # for each
+    gpus: Annotated[float, Meta(ge=0)] | None = None
+
+    @property
+    def least(self) -> int:
+        return self.replicas or (1 if self.min_replicas is None else self.min_replicas)
+
+    @property
+    def initial(self) -> int:
+        return max(self.least, 1)
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -50,9 +72,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
     tiktoken_encoding: Text = "cl100k_base"
     defaults: Options = msgspec.field(default_factory=Options)
     endpoint: Endpoint = Endpoint()
+    scale: Scale | None = None
 
 
-_KEYS = {"": Manifest.__struct_fields__, "defaults": Options.__struct_fields__, "endpoint": Endpoint.__struct_fields__}
+_TABLES: dict[str, type[Struct]] = {"": Manifest, "defaults": Options, "endpoint": Endpoint, "scale": Scale}
+_KEYS = {name: table.__struct_fields__ for name, table in _TABLES.items()}
+_AUTOSCALING_KEYS = ("min_replicas", "max_replicas", "target_requests", "upscale_delay", "downscale_delay")
 _CHOICES = {
     "quantize": (*get_args(Quantize), "none"),
     "dtype": get_args(Dtype),
@@ -111,7 +136,24 @@ def _parse(raw: dict[str, Any]) -> Manifest:
         raise LoadError("max_tokens = 0 would make every reply empty. For no limit, leave it out.")
     if manifest.device is not None:
         check_device(manifest.device)
+    if manifest.scale:
+        _check_scale(manifest.scale)
     return manifest
+
+
+def _check_scale(scale: Scale) -> None:
+    autoscaling = next((key for key in _AUTOSCALING_KEYS if getattr(scale, key) is not None), None)
+    if autoscaling and scale.replicas:
+        raise LoadError(f"replicas is a fixed number, and {autoscaling} is for autoscaling. Remove one of them.")
+    if autoscaling and not scale.max_replicas:
+        raise LoadError(f"{autoscaling} is for autoscaling, which needs max_replicas. Add it, or set replicas alone.")
+    if scale.max_replicas and scale.least > scale.max_replicas:
+        raise LoadError(f"min_replicas is {scale.least}, which is more than max_replicas. Lower it.")
+    if scale.gpus and not 0.01 <= scale.gpus <= 1:
+        raise LoadError(
+            f"a replica runs on one GPU or a share of one, so gpus must be 0 or from 0.01 to 1, not {scale.gpus:g}. "
+            "To use more GPUs, add replicas."
+        )
 
 
 def _check_table(name: str, table: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from gateway.core.specs import Dtype, Hardware, Quantize
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+LOCAL_RAY = "local"
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -21,6 +22,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     idle_unload: float | None = None  # seconds without a request, after which a base is unloaded
     max_loaded: int | None = None  # how many bases may be in memory at once
     step_timeout: float = 120  # seconds of silence, after which a busy engine counts as hung
+    ray: str | None = None  # a cluster's address, or LOCAL_RAY; None: engines are child processes
 
     # Defaults for what a manifest leaves out.
     device: str = "auto"

@@ -1,5 +1,6 @@
 """An adapter_config.json, read raw: PEFT drops the keys that it doesn't know, and we must not."""
 
+import hashlib
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,6 +10,9 @@ from msgspec import Meta, Struct
 
 from gateway.core.errors import LoadError
 from gateway.core.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, first_file, read_json
+from gateway.core.specs import AdapterSpec
+
+_LONGEST_HEADER = 100 << 20
 
 RawConfig = dict[str, Any]
 _Rank = Annotated[int, Meta(ge=1)]
@@ -108,6 +112,22 @@ def adapter_files(folder: Path) -> list[Path]:
             raise LoadError(f"{each} has no {' and no '.join(ADAPTER_WEIGHTS)}. Copy the adapter again.")
         files += [each / ADAPTER_CONFIG, weights]
     return files
+
+
+def make_of(spec: AdapterSpec) -> bytes:
+    """A hash of all that an inspection looks at."""
+    files = adapter_files(Path(spec.path))
+    make = hashlib.sha256()
+    for config, weights in zip(files[::2], files[1::2], strict=True):
+        raw = read_json(config)
+        if isinstance(targets := raw.get("target_modules"), list):
+            raw["target_modules"] = sorted(map(str, targets))  # PEFT saves a set
+        with weights.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            known = weights.suffix == ".safetensors" and length < _LONGEST_HEADER
+            make.update(repr([spec.tokens, raw, weights.stat().st_size]).encode())
+            make.update(file.read(length) if known else repr(spec).encode())
+    return make.digest()
 
 
 def _check_initialization(folder: Path, raw: RawConfig) -> None:

@@ -15,45 +15,45 @@ from gateway.core.generation import Event, GenerationRequest, Vocabulary
 from gateway.core.specs import AdapterInfo, AdapterSpec, BaseSpec, EmbedderInfo, Hardware, ModelInfo
 
 
-class _Message(Struct, tag=True, array_like=True):
+class Message(Struct, tag=True, array_like=True):
     pass
 
 
-class Load(_Message):
+class Load(Message):
     base: BaseSpec
     hardware: Hardware
 
 
-class Allocate(_Message):
+class Allocate(Message):
     cache_bytes: int
     adapter_bytes: int
 
 
-class Inspect(_Message):
+class Inspect(Message):
     adapters: list[AdapterSpec]
 
 
-class Submit(_Message):
+class Submit(Message):
     requests: list[GenerationRequest]
     adapter: AdapterSpec | None = None  # where theirs is, should it not be in memory
     vocabulary: Vocabulary | None = None  # that of their grammar, unless the engine has it
 
 
-class Cancel(_Message):
+class Cancel(Message):
     requests: list[int]
 
 
-class Ping(_Message):
+class Ping(Message):
     """Asks for a Step, as a sign of life."""
 
 
-class Score(_Message):
+class Score(Message):
     base: BaseSpec
     adapter: AdapterSpec | None
     ids: list[int]
 
 
-class Scored(_Message):
+class Scored(Message):
     """The logprobs of transformers and PEFT."""
 
     adapted: list[float]
@@ -61,62 +61,63 @@ class Scored(_Message):
     dtype: str
 
 
-class LoadEmbedder(_Message):
+class LoadEmbedder(Message):
     base: BaseSpec
     hardware: Hardware
 
 
-class EmbedderLoaded(_Message):
+class EmbedderLoaded(Message):
     info: EmbedderInfo
 
 
-class Embed(_Message):
+class Embed(Message):
     texts: list[str]
     max_tokens: int
     truncate: bool  # else, if one text is too long, none is embedded
     dimensions: int
 
 
-class Embedded(_Message):
+class Embedded(Message):
     tokens: list[int]  # of each text, before any cut
     vectors: bytes  # little-endian float32 [texts, dimensions]
 
 
-class Progress(_Message):
+class Progress(Message):
     done: int
     total: int
 
 
-class Log(_Message):
+class Log(Message):
     level: int
     text: str
 
 
-class Loaded(_Message):
+class Loaded(Message):
     info: ModelInfo
     free_bytes: int  # on its device, now
     step_bytes: int  # what a step takes while it runs
 
 
-class Ready(_Message):
+class Ready(Message):
     cache_tokens: int
     graphs: bool
 
 
-class Inspected(_Message):
+class Inspected(Message):
     adapters: list[AdapterInfo | str]  # or why it can't be served
 
 
-class Failed(_Message):
+class Failed(Message):
     reason: str
     lacks_memory: bool = False
 
 
-class Step(_Message):
+class Step(Message):
     events: list[Event]
     waiting: int = 0  # sequences, after it
     running: int = 0
     cache_usage: float = 0
+    adapter_misses: int = 0  # so far
 
 
 Command = Load | Allocate | Inspect | Submit | Cancel | Ping | Score | LoadEmbedder | Embed
@@ -127,6 +128,6 @@ commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
 reports: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
 
 
-def frame(message: Command | Report) -> bytes:
+def frame(message: Message) -> bytes:
     body = msgspec.msgpack.encode(message)
     return LENGTH.pack(len(body)) + body

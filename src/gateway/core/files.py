@@ -23,6 +23,7 @@ MODEL_WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_SMALL_FILES = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
 
 
 def read_text(path: Path) -> str:
@@ -63,15 +64,22 @@ def stamp_of(files: Iterable[Path | str]) -> str:
     return hashlib.blake2b(repr(marks).encode(), digest_size=12).hexdigest()
 
 
+def file_digest(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    except OSError as error:
+        raise LoadError(f"can't read {path}: {error.strerror}.") from None
+
+
 def digest_of(files: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in files:
-        try:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        except OSError as error:
-            raise LoadError(f"can't read {path}: {error.strerror}.") from None
-    return digest.hexdigest()
+    return hashlib.sha256(b"".join(map(file_digest, files))).hexdigest()
+
+
+def scratch_directory() -> Path:
+    """For large temporary files. /tmp is often in memory."""
+    on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+    return Path("/var/tmp" if on_disk else tempfile.gettempdir())
 
 
 def is_model_file(name: str) -> bool:
@@ -97,6 +105,17 @@ def model_stamp(folder: Path) -> str:
             sorted(path for path in files if path.suffix in (".json", ".safetensors", ".bin", ".txt", ".model"))
         )
     return stamp_of(sorted(path for path in folder.iterdir() if is_model_file(path.name)))
+
+
+def model_files(folder: Path) -> list[Path]:
+    """What an engine needs of a whole model: not its weights in a second format, nor what a trainer has left."""
+    files = []
+    for own in (folder, *(own for own in folder.iterdir() if (folder / MODULES).is_file() and is_module(own.name))):
+        files += [path for path in own.glob("*") if path.suffix in _SMALL_FILES and path.name not in MODEL_WEIGHTS]
+        if weights := first_file(own, MODEL_WEIGHTS):
+            shards = read_json(weights).get("weight_map") if weights.suffix == ".json" else None
+            files += [weights, *(own / str(name) for name in (shards.values() if isinstance(shards, dict) else ()))]
+    return sorted(path for path in set(files) if path.is_file())
 
 
 def is_adapter(folder: Path) -> bool:

@@ -78,3 +78,5 @@ class EngineStatus(Struct, frozen=True, kw_only=True):
     running: int = 0
     cache_usage: float = 0  # the share of the pages that sequences hold
     restarts: int = 0
+    sequences: int = 0  # that its process has been sent
+    adapter_misses: int = 0  # of those, the ones whose adapter was not in memory

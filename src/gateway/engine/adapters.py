@@ -29,6 +29,7 @@ class AdapterPool:
         self._leaving: str | None = None
         self._recalled: str | None = None
         self._changed = False
+        self.misses = 0  # requests that came when their adapter was not in memory
 
     @property
     def has_news(self) -> bool:
@@ -36,6 +37,7 @@ class AdapterPool:
 
     def add(self, request: GenerationRequest, spec: AdapterSpec) -> None:
         assert request.adapter
+        self.misses += request.adapter not in self.resident
         self.waiting[request.id], self._changed = (request, spec), True
         self._turns.add(request, request.id)
         self._wanted.setdefault(request.adapter, set()).add(request.id)

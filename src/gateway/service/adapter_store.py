@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from gateway.core.adapter_config import adapter_files
 from gateway.core.errors import LoadError
-from gateway.core.files import digest_of, stamp_of
+from gateway.core.files import digest_of, scratch_directory, stamp_of
 from gateway.core.specs import AdapterSpec
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class AdapterStore:
                     self._copies[spec] = await asyncio.to_thread(self._copy, spec)
                     self._trim(but=spec)
         copy = self._copies[spec]
-        if not copy.size and not _is_intact(spec):
+        if not copy.size and not is_intact(spec):
             raise Changed(spec)
         copy.used = time.monotonic()
         self._copies.move_to_end(spec)
@@ -88,11 +88,11 @@ class AdapterStore:
         for spec, copy in list(self._copies.items()) if excess > 0 else ():
             if excess <= 0 or copy.used > since or spec == but:
                 return
-            if _is_intact(spec):
+            if is_intact(spec):
                 excess -= self._copies.pop(spec).size
 
     def _copy(self, spec: AdapterSpec) -> Copy:
-        if not _is_intact(spec):
+        if not is_intact(spec):
             raise Changed(spec)
         folder = Path(spec.path)
         files, size = adapter_files(folder), 0
@@ -106,10 +106,10 @@ class AdapterStore:
                 folder, files, size = home / folder.name, copies, sum(file.stat().st_size for file in copies)
             except OSError as error:
                 undo.close()
-                if _is_intact(spec):
+                if is_intact(spec):
                     log.warning("serving %s in place, for it can't be copied: %s. See TMPDIR.", folder, error.strerror)
             digest = hashlib.sha256(f"{digest_of(files)}:{spec.tokens}".encode()).hexdigest()
-            if not _is_intact(spec):
+            if not is_intact(spec):
                 raise Changed(spec)
             copy = Copy(replace(spec, path=str(folder), stamp=stamp_of(files)), digest, size)
             weakref.finalize(copy, undo.pop_all().close)
@@ -117,8 +117,7 @@ class AdapterStore:
 
     def _directory(self) -> Path:
         if self._root is None:
-            on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)  # /tmp is often in memory
-            parent = Path("/var/tmp" if on_disk else tempfile.gettempdir())
+            parent = scratch_directory()
             _sweep(parent)
             root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
             # The lock keeps off other servers, and systemd's cleaning of old temporary files.
@@ -138,7 +137,7 @@ def _locked(directory: Path, how: int) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _is_intact(spec: AdapterSpec) -> bool:
+def is_intact(spec: AdapterSpec) -> bool:
     try:
         return stamp_of(adapter_files(Path(spec.path))) == spec.stamp
     except LoadError:

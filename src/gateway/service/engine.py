@@ -1,5 +1,7 @@
 """All that the service knows of a base's engine, wherever that runs."""
 
+import math
+import time
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
@@ -9,6 +11,8 @@ from gateway.core.generation import Event, GenerationRequest, Vocabulary
 from gateway.core.specs import AdapterInfo, AdapterSpec, EngineStatus
 
 Listener = Callable[[Event | EngineStopped], None]
+
+_LONGEST_ADVICE = 60  # the SDKs ignore a longer retry-after
 
 
 class EngineDown(EngineStopped):
@@ -22,7 +26,7 @@ class EngineDown(EngineStopped):
 
 
 class EngineLost(EngineDown):
-    """It went down with this request, which may have been the cause. So the server never sends that again."""
+    """It went down with this request, which may have been the cause. So it is not to be sent again."""
 
 
 class Postponed(LoadError):
@@ -31,6 +35,11 @@ class Postponed(LoadError):
     def __init__(self, message: str, retry_after: int) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+
+def seconds_until(moment: float) -> int:
+    """As a `retry_after`."""
+    return min(max(math.ceil(moment - time.monotonic()), 1), _LONGEST_ADVICE)
 
 
 def as_load_error(message: str, cause: RequestError) -> LoadError:

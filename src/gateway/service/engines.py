@@ -29,11 +29,20 @@ class Launcher(Protocol):
     def count(self) -> int:
         """Of its engines, with those that were killed and still hold memory."""
 
+    async def open(self) -> None:
+        """Before all else. May raise LoadError."""
+
+    def check(self, plans: list[Plan]) -> None:
+        """Raises LoadError if their bases, which may be running, can't be placed as they ask."""
+
     async def expect_one(self) -> None:
         """A hint that `start` will follow."""
 
     async def start(self, plans: list[Plan]) -> Running:
         """An engine for each of their bases, which are no more than --max-loaded; or none, and a LoadError."""
+
+    def follow(self, plans: list[Plan]) -> None:
+        """These are all that is served now. Their bases are to have as many replicas as they ask for."""
 
     async def close(self) -> None:
         """Ends all its engines, and those that are starting."""
@@ -45,11 +54,14 @@ class Engines:
         self._running: weakref.WeakValueDictionary[BaseSpec, Base | Embedder] = weakref.WeakValueDictionary()
         self._starting = asyncio.Lock()
 
-    async def expect_one(self) -> None:
-        await self._launcher.expect_one()
+    async def open(self, expects_one: bool) -> None:
+        await self._launcher.open()
+        if expects_one:
+            await self._launcher.expect_one()
 
     async def of(self, plans: list[Plan]) -> Running:
         """Starts those that don't run yet."""
+        self._launcher.check(plans)
         specs = {plan.base for plan in plans}
 
         def running() -> Running:
@@ -69,6 +81,9 @@ class Engines:
             self._running[spec] = base
             weakref.finalize(base, _kill_soon, asyncio.get_running_loop(), base.engine).atexit = False
         return found | started
+
+    def follow(self, plans: list[Plan]) -> None:
+        self._launcher.follow(plans)
 
     @property
     def count(self) -> int:

@@ -3,9 +3,11 @@
 import logging
 from typing import NamedTuple
 
+from gateway.config.discovery import adapters_directory
 from gateway.config.settings import Settings
 from gateway.core.channel import Loaded
 from gateway.core.errors import LoadError, NoMemory
+from gateway.core.specs import BaseSpec
 from gateway.service.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -21,12 +23,17 @@ class Grant(NamedTuple):
     adapter_bytes: int
 
 
+def largest_adapter(base: BaseSpec, plans: list[Plan], settings: Settings) -> int | None:
+    """Its size on disk; None if the base has none, and none can come."""
+    sizes = (plan.adapter_bytes for plan in plans if plan.base == base and plan.adapter)
+    return max(sizes, default=0 if adapters_directory(settings) else None)
+
+
 def grants(
     engines: list[Loaded], largest_adapters: list[int | None], settings: Settings, beside: int = 0
 ) -> list[Grant]:
     """For engines in the order of their loading. Those on one device share equally.
 
-    `largest_adapters` has the size on disk of each one's; None if it has none, and none can come.
     `beside` more engines are in memory already. On a CPU, their caches may not have taken their shares yet.
     """
     given = []

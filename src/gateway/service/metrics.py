@@ -19,6 +19,11 @@ _GAUGES = {  # under vLLM's names, which Kubernetes' inference routers read
     "running": ("vllm:num_requests_running", "Sequences in the batch."),
     "cache_usage": ("vllm:kv_cache_usage_perc", "The share of the KV cache that sequences hold, from 0 to 1."),
 }
+_COUNTERS = {
+    "restarts": ("gateway_engine_restarts", "How often it has died or hung."),
+    "sequences": ("gateway_engine_sequences", "Sequences that it was sent."),
+    "adapter_misses": ("gateway_engine_adapter_misses", "Sequences that came when their adapter was not in memory."),
+}
 
 
 class Metrics:
@@ -69,16 +74,17 @@ class Metrics:
 
 
 def _engine_gauges(models: list[AnyModel]) -> list[Metric]:
-    gauges = {field: GaugeMetricFamily(*described, labels=_ENGINE) for field, described in _GAUGES.items()}
+    families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {
+        **{field: GaugeMetricFamily(*described, labels=_ENGINE) for field, described in _GAUGES.items()},
+        **{field: CounterMetricFamily(*described, labels=_ENGINE) for field, described in _COUNTERS.items()},
+    }
     up = GaugeMetricFamily("gateway_engine_up", "1 while it is in memory and serving.", labels=_ENGINE)
-    restarts = CounterMetricFamily("gateway_engine_restarts", "How often it has died or hung.", labels=_ENGINE)
     seen: Tally[str] = Tally()  # one base may be loaded in several ways
     for base, name in {model.base: model.plan.base_name for model in models}.items():
         for status in base.engine.statuses():
             labels = name, str(seen[name]), status.replica
-            for field, gauge in gauges.items():
-                gauge.add_metric(labels, getattr(status, field))
+            for field, family in families.items():
+                family.add_metric(labels, getattr(status, field))
             up.add_metric(labels, status.state == "serving")
-            restarts.add_metric(labels, status.restarts)
         seen[name] += 1
-    return [*gauges.values(), up, restarts]
+    return [*families.values(), up]

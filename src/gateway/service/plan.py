@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gateway.config.discovery import Named, default_name
-from gateway.config.manifest import Manifest, locate
+from gateway.config.manifest import Manifest, Scale, locate
 from gateway.config.settings import Settings, check_device
 from gateway.core.adapter_config import RawConfig, adapter_files, read_adapter_config, why_fallback
 from gateway.core.errors import LoadError
@@ -41,7 +41,7 @@ class Plan:
 
 
 class NameClash(LoadError):
-    pass
+    """Two models claim what only one can have: a name, the root routes, or the say over their base's replicas."""
 
 
 class _Base(NamedTuple):
@@ -60,6 +60,7 @@ class Planner:
         check_names([*(Named(plan.name, plan.manifest) for plan in served), *named])
         base_of = functools.cache(self._base_of)
         plans = [self._plan(entry, base_of) for entry in named]
+        scales_of([*served, *plans])
         folders: dict[str, set[str]] = {}
         for plan in (*served, *plans):
             folders.setdefault(plan.base_name, set()).add(plan.base.path)
@@ -173,6 +174,18 @@ def check_names(named: Collection[Named]) -> None:
             seen.add(name)
     if len(defaults := [entry.name for entry in named if entry.manifest.default]) > 1:
         raise NameClash(f"only one manifest may have default = true, but {' and '.join(defaults)} do.")
+
+
+def scales_of(plans: Iterable[Plan]) -> dict[BaseSpec, Scale]:
+    """Of the bases for which a manifest has one. It holds for all the models on that base."""
+    first: dict[BaseSpec, Plan] = {}
+    for plan in plans:
+        if plan.manifest.scale and (other := first.setdefault(plan.base, plan)).manifest.scale != plan.manifest.scale:
+            raise NameClash(
+                f"{other.name} and {plan.name} share the replicas of {plan.base_name}, but their [scale] tables "
+                "differ. Keep the table in one manifest only, or make them equal."
+            )
+    return {base: plan.manifest.scale for base, plan in first.items() if plan.manifest.scale}
 
 
 def base_reference(config: RawConfig) -> str | None:

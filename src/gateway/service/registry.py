@@ -21,10 +21,18 @@ from gateway.service.engines import Engines, Launcher, ShowProgress, no_progress
 from gateway.service.loading import ModelLoader
 from gateway.service.local import LocalLauncher
 from gateway.service.model import AnyModel, EmbeddingModel, ServedModel
-from gateway.service.plan import Plan, check_names
+from gateway.service.plan import Plan, check_names, scales_of
 
 _TRIED_AT_START = 8  # adapters. Of the others, only the configs and the tensors' shapes are checked.
 _WAIT_FOR_FILES = 60  # seconds
+
+
+def _launcher(settings: Settings, show_progress: ShowProgress) -> Launcher:
+    if not settings.ray:
+        return LocalLauncher(settings, show_progress)
+    from gateway.service.cluster.launcher import RayLauncher
+
+    return RayLauncher(settings, show_progress)
 
 
 class Registry:
@@ -33,7 +41,7 @@ class Registry:
     ) -> None:
         self.settings = settings
         self.errors: dict[str, str] = {}  # by name: why its latest files are not served
-        self.engines, self._store = Engines(launcher or LocalLauncher(settings, show_progress)), AdapterStore()
+        self.engines, self._store = Engines(launcher or _launcher(settings, show_progress)), AdapterStore()
         self._loader = ModelLoader(settings, self.engines)
         self._named: dict[str, AnyModel] = {}
         self._lingering: dict[str, AnyModel] = {}  # by an alias that it has lost, and that another may be about to take
@@ -41,8 +49,8 @@ class Registry:
 
     async def start(self) -> None:
         """Returns when every model can answer, or raises LoadError. Call `close` in both cases."""
-        if named := await in_background(lambda: discover(self.settings)):
-            await self.engines.expect_one()
+        named = await in_background(lambda: discover(self.settings))
+        await self.engines.open(expects_one=bool(named))
         models = await self._loader.load(named, check=self._try_some)
         self._named = {model.plan.name: model for model in models}
         self._publish()
@@ -64,6 +72,7 @@ class Registry:
         try:
             await self.try_out(model)
             check_names([named, *(Named(plan.name, plan.manifest) for plan in others())])  # as they are by now
+            scales_of([model.plan, *others()])
             model, self._named[named.name] = self._named.pop(named.name, model), model
             if set(outgoing) - {named.name}:
                 self._lingering |= {
@@ -169,3 +178,4 @@ class Registry:
         self._catalog = Catalog(
             by_name | {alias: model for alias, model in self._lingering.items() if alias not in by_name}, self.errors
         )
+        self.engines.follow([model.plan for model in self._named.values()])

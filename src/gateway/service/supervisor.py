@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,15 +15,15 @@ from gateway.core.channel import Embed, Embedded
 from gateway.core.errors import EngineStopped, LoadError, NoMemory, one_line
 from gateway.core.generation import GenerationRequest, Vocabulary
 from gateway.core.specs import AdapterInfo, AdapterSpec, EngineStatus
-from gateway.service.engine import EngineDown, Listener
-from gateway.service.engine_process import RESTARTING, SHUTTING_DOWN, EngineProcess
+from gateway.service.engine import EngineDown, Listener, seconds_until
+from gateway.service.engine_link import RESTARTING, SHUTTING_DOWN
+from gateway.service.engine_process import EngineProcess
 from gateway.service.residency import Residency
 
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30  # seconds before a restart; it doubles with each failure
 _HEALTHY = 60  # seconds of serving, after which earlier failures are forgotten
-_LONGEST_ADVICE = 60  # the SDKs ignore a longer retry-after
 _TURN = 2  # a base that was loaded on demand may stay this many times as long as it took to load,
 _QUIET = 1  # unless it has had no request for so many seconds
 
@@ -200,8 +199,7 @@ class Supervisor:
         return EngineDown(self._why_down, self._retry_after())
 
     def _retry_after(self) -> int:
-        seconds = self._restart_at + self._load_seconds - time.monotonic()
-        return min(max(math.ceil(seconds), 1), _LONGEST_ADVICE)
+        return seconds_until(self._restart_at + self._load_seconds)
 
     def _on_loss(self) -> int:
         if time.monotonic() - self._serving_since >= _HEALTHY:

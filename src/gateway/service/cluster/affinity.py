@@ -1,0 +1,71 @@
+"""Which replica a request had best go to."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+
+from gateway.core.generation import GenerationRequest
+
+R = TypeVar("R", bound=Hashable)
+
+_BLOCK = 64  # tokens
+_BLOCKS = 512  # of a prompt
+_REMEMBERED_BLOCKS = 16_384  # for each replica
+# For what it holds, a replica may have this many sequences more than the least busy one: a share, and a few.
+_LEEWAY, _SLACK = 1.25, 4
+
+
+class Hint(Struct, frozen=True):
+    sequences: int = 1
+    adapter: str | None = None  # its digest
+    prefixes: tuple[int, ...] = ()  # hashes of ever longer starts of the prompt
+    avoid: str | None = None  # a replica that has just failed it
+
+    @classmethod
+    def of(cls, requests: list[GenerationRequest]) -> "Hint":
+        first, prefixes = requests[0], []
+        key = hash((first.owner, first.adapter))  # as in the prefix cache, these share nothing
+        for end in range(_BLOCK, min(len(first.prompt), _BLOCK * _BLOCKS) + 1, _BLOCK):
+            prefixes.append(key := hash((key, *first.prompt[end - _BLOCK : end])))
+        return cls(len(requests), first.adapter, tuple(prefixes))
+
+
+class _Recent(OrderedDict[Hashable, None]):
+    def touch(self, keys: Iterable[Hashable], most: int) -> None:
+        for key in keys:
+            self[key] = None
+            self.move_to_end(key)
+        while len(self) > most:
+            self.popitem(last=False)
+
+
+class Affinity(Generic[R]):
+    """It takes a replica to hold what it was last sent, for an engine too drops the least recently used."""
+
+    def __init__(self, adapter_slots: int) -> None:
+        self._slots = adapter_slots
+        self._adapters: dict[R, _Recent] = {}
+        self._prefixes: dict[R, _Recent] = {}
+
+    def choose(self, hint: Hint, loads: Mapping[R, int]) -> R:
+        """`loads` has the sequences on each replica that may be chosen."""
+        for replica in loads.keys() - self._adapters.keys():
+            self._adapters[replica], self._prefixes[replica] = _Recent(), _Recent()
+        most = min(loads.values()) * _LEEWAY + _SLACK
+
+        def merit(replica: R) -> tuple[bool, int, int, int]:
+            adapters, prefixes = self._adapters[replica], self._prefixes[replica]
+            is_new = hint.adapter is not None and hint.adapter not in adapters
+            shared = sum(prefix in prefixes for prefix in hint.prefixes)
+            return not is_new, shared, -len(adapters) if is_new else 0, -loads[replica]
+
+        best = max((replica for replica, load in loads.items() if load <= most), key=merit)
+        self._adapters[best].touch([hint.adapter] if hint.adapter else [], self._slots)
+        self._prefixes[best].touch(reversed(hint.prefixes), _REMEMBERED_BLOCKS)  # a prompt's end is the first to go
+        return best
+
+    def keep_only(self, replicas: Iterable[R]) -> None:
+        for gone in self._adapters.keys() - set(replicas):
+            del self._adapters[gone], self._prefixes[gone]

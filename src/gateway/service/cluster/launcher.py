@@ -1,0 +1,206 @@
+"""Starts engines as deployments of Ray Serve."""
+
+import asyncio
+import contextlib
+import importlib.util
+import ipaddress
+import itertools
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from gateway.config.manifest import Scale
+from gateway.config.settings import LOCAL_RAY, Settings
+from gateway.core.errors import LoadError, NoMemory, one_line
+from gateway.service.background import in_background
+from gateway.service.cluster.depot import Depot
+from gateway.service.cluster.engine import RayEngine
+from gateway.service.cluster.fleet import Fleet, Recipe
+from gateway.service.cluster.local_ray import LOOPBACK, LocalRay
+from gateway.service.cluster.messages import Address, Assignment, Join
+from gateway.service.cluster.placement import Capacity, Placement, check_room, sharers
+from gateway.service.cluster.switchboard import Switchboard
+from gateway.service.engines import Running, ShowProgress
+from gateway.service.memory import largest_adapter
+from gateway.service.original import Original
+from gateway.service.plan import Plan, scales_of
+
+if TYPE_CHECKING:
+    from gateway.service.cluster.serve import Cluster
+
+log = logging.getLogger(__name__)
+
+_INSTALL = '--ray needs Ray Serve, which is not installed. In the clone, run: pip install ".[ray]"'
+_POLL = 0.1  # seconds
+_ARRIVAL = 30  # seconds, after which a replica that hasn't called in is taken to have no place yet
+_PATIENCE = 1800  # seconds for the first, whose machine may have to be started
+_EXIT_SECONDS = 10
+
+
+class RayLauncher:
+    _cluster: "Cluster"
+    _front: Address
+
+    def __init__(self, settings: Settings, show_progress: ShowProgress) -> None:
+        if settings.max_loaded or settings.idle_unload:
+            raise LoadError(
+                f"--{'max-loaded' if settings.max_loaded else 'idle-unload'} is for engines on this machine. Under "
+                "--ray, leave it out, and put min_replicas = 0 and max_replicas under [scale] in the manifests."
+            )
+        if not importlib.util.find_spec("ray"):
+            raise LoadError(_INSTALL)
+        self._settings, self._show_progress = settings, show_progress
+        self._depot, self._numbers = Depot(), itertools.count()
+        self._switchboard = Switchboard(self._depot, self._on_join)
+        self._engines: set[RayEngine] = set()  # until their deployments are deleted
+        self._closing = contextlib.AsyncExitStack()
+
+    @property
+    def count(self) -> int:
+        return len(self._engines)
+
+    async def open(self) -> None:
+        address, local = self._settings.ray, None
+        assert address
+        os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # it takes SIGTERM for a crash
+        if address == LOCAL_RAY:
+            log.info("starting a local Ray")
+            local = LocalRay()
+            self._closing.push_async_callback(in_background, local.close)
+            os.environ.update(local.variables)
+        elif address != "auto":
+            await _check_reach(address)
+        self._cluster = await in_background(lambda: _join(address, local))
+        self._closing.push_async_callback(_briefly, self._cluster.close)
+        self._closing.push_async_callback(self._switchboard.close)
+        self._front = await self._switchboard.open(self._cluster.host)
+
+    def check(self, plans: list[Plan]) -> None:
+        scales = scales_of(plans)
+        for engine in self._running:
+            plan, first, placement, *_ = engine.fleet.recipe
+            if (scale := scales.get(plan.base)) and (scale.cpus, scale.gpus) != (first.cpus, first.gpus):
+                raise LoadError(
+                    f"the replicas of {engine.name} run with {placement}, and only their number can change now. "
+                    "To change cpus or gpus under [scale], restart the server."
+                )
+
+    async def expect_one(self) -> None:
+        pass
+
+    async def start(self, plans: list[Plan]) -> Running:
+        recipes = self._recipes(plans, await in_background(self._cluster.capacity))
+        engines = [self._deploy(recipe) for recipe in recipes]
+        waits = [asyncio.create_task(_until_up(engine)) for engine in engines]
+        try:
+            originals = await asyncio.gather(*waits)
+        except BaseException:
+            for engine, wait in zip(engines, waits, strict=True):
+                wait.cancel()
+                engine.kill()
+            raise
+        return {own.spec: own.served_by(engine) for engine, own in zip(engines, originals, strict=True)}
+
+    def follow(self, plans: list[Plan]) -> None:
+        bases, scales = {plan.base for plan in plans}, scales_of(plans)
+        for engine in self._running:
+            if (base := engine.fleet.recipe.plan.base) in bases:
+                engine.rescale(scales.get(base, Scale()))
+
+    async def close(self) -> None:
+        for engine in self._engines:
+            engine.kill()
+        if self._engines:
+            await asyncio.wait([engine.life for engine in self._engines], timeout=_EXIT_SECONDS)
+        await self._closing.aclose()
+
+    @property
+    def _running(self) -> list[RayEngine]:
+        return [engine for engine in self._engines if not engine.fleet.is_closed]
+
+    def _recipes(self, plans: list[Plan], capacity: Capacity) -> list[Recipe]:
+        settings, scales = self._settings, scales_of(plans)
+        wanted = {plan.base: (plan, scales.get(plan.base, Scale())) for plan in plans}.values()
+        placed = [
+            (plan, scale, Placement.of(plan, scale, settings.hardware.threads, capacity)) for plan, scale in wanted
+        ]
+        demands = [(engine.fleet.recipe.placement, engine.scale) for engine in self._running]
+        demands += [(placement, scale) for _, scale, placement in placed]
+        if settings.ray == LOCAL_RAY:
+            check_room(demands, capacity)
+        beside = sharers(demands, capacity)
+        return [Recipe(*own, largest_adapter(own[0].base, plans, settings), beside) for own in placed]
+
+    def _deploy(self, recipe: Recipe) -> RayEngine:
+        plan, slots = recipe.plan, self._settings.hardware.adapter_slots
+        assignment = Assignment(self._front, self._cluster.node, plan.base)
+        deployment = self._cluster.deployment(next(self._numbers), plan.base_name, assignment, recipe.placement, slots)
+        engine = RayEngine(deployment, Fleet(recipe, self._settings, self._depot, self._show_progress), self._depot)
+        self._engines.add(engine)
+        engine.life.add_done_callback(lambda _: self._engines.discard(engine))
+        return engine
+
+    async def _on_join(self, join: Join, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if engine := next((engine for engine in self._running if engine.deployment.name == join.app), None):
+            await engine.fleet.take(join, reader, writer)
+
+
+async def _until_up(engine: RayEngine) -> Original:
+    """Until all its replicas serve; or some, if the cluster has no place for the others yet."""
+    fleet, wanted, has_warned = engine.fleet, engine.scale.initial, False
+    for tick in itertools.count(1):
+        await asyncio.sleep(_POLL)
+        if fleet.failure:
+            raise fleet.failure
+        if not engine.deployment.exists:
+            continue
+        if fleet.original and len(fleet.serving) >= wanted:
+            break
+        if len(fleet.links) > len(fleet.serving) or tick % 10:
+            continue
+        has_given_up, why = await in_background(engine.deployment.trouble)
+        if has_given_up and not fleet.failure:
+            raise LoadError(f"can't load {fleet.name}: {why}")
+        quiet = time.monotonic() - fleet.last_news
+        if quiet > _ARRIVAL and not has_warned:
+            has_warned, missing = True, wanted - len(fleet.serving)
+            text = "%s: %d of %d replicas, each with %s, have not started yet. Serve says: %s"
+            log.warning(text, fleet.name, missing, wanted, fleet.recipe.placement, why)
+        if quiet > _ARRIVAL and fleet.original:
+            break
+        if quiet > _PATIENCE:
+            raise NoMemory(
+                f"no node has room for {fleet.name}, with {fleet.recipe.placement}. Add one, or see [scale]."
+            )
+    assert fleet.original
+    return fleet.original
+
+
+async def _check_reach(address: str) -> None:
+    """Ray itself would try for minutes."""
+    host, _, port = address.rpartition(":")
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(host.strip("[]"), int(port)), _EXIT_SECONDS)
+    except (OSError, UnicodeError) as error:
+        raise LoadError(
+            f"no Ray answers at {address}: {one_line(error)}. Start its head, or give no address for a local Ray."
+        ) from None
+    if ipaddress.ip_address(writer.get_extra_info("peername")[0]).is_loopback:
+        os.environ.update(LOOPBACK | dict(os.environ))
+    writer.close()
+
+
+def _join(address: str, local: LocalRay | None) -> "Cluster":
+    try:
+        from gateway.service.cluster.serve import Cluster  # only now, for Ray reads its variables as it is imported
+    except ImportError as error:
+        log.debug("importing Ray failed", exc_info=error)
+        raise LoadError(_INSTALL) from None
+    return Cluster(local.address() if local else address)
+
+
+async def _briefly(work: Callable[[], None]) -> None:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(in_background(work), _EXIT_SECONDS)
