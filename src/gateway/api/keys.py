@@ -44,8 +44,8 @@ async def create_key(request: AnyRequest, visit: Visit) -> NewKey:
 
 
 @delete("/keys/{name:str}", status_code=200)
-async def revoke_key(visit: Visit, name: str) -> Key:
-    return await visit.services.state.keys.revoke(name)
+async def revoke_key(request: AnyRequest, visit: Visit) -> Key:
+    return await visit.services.state.keys.revoke(request.path_params["name"])
 
 
 def _has_no_models(body: bytes) -> bool:

@@ -30,9 +30,9 @@ async def list_models(request: AnyRequest, visit: Visit) -> ModelList:
 
 
 @get("/models/{name:path}")
-async def retrieve_model(request: AnyRequest, visit: Visit, name: str) -> ModelCard:
+async def retrieve_model(request: AnyRequest, visit: Visit) -> ModelCard:
     url = model_url(request)
-    return _card(visit, url.name if url else name.removeprefix("/"))
+    return _card(visit, url.name if url else request.path_params["name"].removeprefix("/"))
 
 
 def _card(visit: Visit, name: str) -> ModelCard:

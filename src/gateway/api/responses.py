@@ -47,22 +47,24 @@ async def create_response(request: AnyRequest, visit: Visit) -> ASGIResponse:
 
 
 @get("/responses/{response_id:str}")
-async def retrieve_response(request: AnyRequest, visit: Visit, response_id: str) -> ASGIResponse:
+async def retrieve_response(request: AnyRequest, visit: Visit) -> ASGIResponse:
     if request.query_params.get("stream", "false").lower() != "false":
         raise Unsupported("stream", "A stored response comes whole.")
-    return _json(stored.load_response(*await visit.responses.get(response_id)))
+    return _json(stored.load_response(*await visit.responses.get(request.path_params["response_id"])))
 
 
 @delete("/responses/{response_id:str}", status_code=200)
-async def delete_response(visit: Visit, response_id: str) -> stored.DeletedResponse:
+async def delete_response(request: AnyRequest, visit: Visit) -> stored.DeletedResponse:
+    response_id = request.path_params["response_id"]
     await visit.responses.delete(response_id)
     return stored.DeletedResponse(response_id, deleted=True)
 
 
 @get("/responses/{response_id:str}/input_items")
-async def list_input_items(request: AnyRequest, visit: Visit, response_id: str) -> stored.ItemList:
+async def list_input_items(request: AnyRequest, visit: Visit) -> stored.ItemList:
     query = stored.ItemQuery.read(dict(request.query_params.items()))
-    return query.page(list(map(stored.load_item, await visit.responses.chain(response_id, with_output=False))))
+    chain = await visit.responses.chain(request.path_params["response_id"], with_output=False)
+    return query.page(list(map(stored.load_item, chain)))
 
 
 async def _items(store: ResponseStore, asked: ResponseRequest) -> tuple[list[Item], list[Item]]:

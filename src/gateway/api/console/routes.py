@@ -8,7 +8,7 @@ from litestar import Response, get
 from litestar.exceptions import NotFoundException
 
 from gateway.api.guards import PUBLIC
-from gateway.api.model_urls import not_under_a_model
+from gateway.api.model_urls import AnyRequest, not_under_a_model
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
@@ -39,7 +39,8 @@ async def page() -> Response[bytes]:
 
 
 @get("/console/{file:str}", opt=PUBLIC, guards=[not_under_a_model])
-async def static(file: str) -> Response[bytes]:
+async def static(request: AnyRequest) -> Response[bytes]:
+    file = request.path_params["file"]
     if file == _PAGE or file not in _files():  # the page's relative links hold only at the root
         raise NotFoundException
     return _response(file)
