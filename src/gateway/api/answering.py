@@ -19,7 +19,10 @@ _QUICK_TOKENS = 1000  # with logprobs, writing a longer reply would hold up the 
 
 
 async def answer(request: AnyRequest, visit: Visit, model: ServedModel, exchange: Exchange) -> ASGIResponse:
-    generation = await visit.generation(model, exchange.call)
+    return await deliver(request, visit, await visit.generation(model, exchange.call), exchange)
+
+
+async def deliver(request: AnyRequest, visit: Visit, generation: Generation, exchange: Exchange) -> ASGIResponse:
     if exchange.streams:
         return EventStream(_events(exchange, generation))
     choices = await unless_disconnected(request.receive, generation.collect())

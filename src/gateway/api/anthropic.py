@@ -3,7 +3,7 @@
 from litestar import Router, post
 from litestar.response.base import ASGIResponse
 
-from gateway.api.answering import answer
+from gateway.api.answering import deliver
 from gateway.api.errors import errors_as
 from gateway.api.model_urls import AnyRequest, find_model
 from gateway.api.visit import Visit
@@ -14,9 +14,9 @@ from gateway.wire.anthropic import MessagesExchange, TokenCount, TokenCountReque
 async def messages(request: AnyRequest, visit: Visit) -> ASGIResponse:
     exchange = MessagesExchange(await request.body())
     exchange.model, model = find_model(request, visit.catalog, exchange.call.model)
-    if exchange.streams:  # some clients read this from the first event only
-        exchange.prompt_tokens = len(await visit.prompt_ids(model, exchange.call))
-    return await answer(request, visit, model, exchange)
+    generation = await visit.generation(model, exchange.call)
+    exchange.prompt_tokens = generation.usage.prompt_tokens  # some clients read this from a stream's first event only
+    return await deliver(request, visit, generation, exchange)
 
 
 @post("/messages/count_tokens", status_code=200)
