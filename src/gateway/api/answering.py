@@ -4,12 +4,11 @@ import functools
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-import msgspec
 from litestar.response.base import ASGIResponse
 
 from gateway.api.errors import as_request_error
 from gateway.api.model_urls import AnyRequest
-from gateway.api.streaming import EventStream, unless_disconnected
+from gateway.api.streaming import EventStream, client_left, json_response, unless_disconnected
 from gateway.api.visit import Visit
 from gateway.service.generation import Generation
 from gateway.service.model import ServedModel
@@ -27,11 +26,11 @@ async def deliver(request: AnyRequest, visit: Visit, generation: Generation, exc
         return EventStream(_events(exchange, generation))
     choices = await unless_disconnected(request.receive, generation.collect())
     if choices is None:
-        return ASGIResponse(status_code=499)
+        return client_left()
     usage = generation.usage
     write = functools.partial(exchange.whole, choices, usage)
     whole = await visit.in_turn(write) if usage.prompt_tokens + usage.completion_tokens > _QUICK_TOKENS else write()
-    return ASGIResponse(body=msgspec.json.encode(whole), media_type="application/json")
+    return json_response(whole)
 
 
 async def _events(exchange: Exchange, generation: Generation) -> AsyncGenerator[bytes]:

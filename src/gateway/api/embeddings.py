@@ -1,11 +1,10 @@
 """OpenAI's route for embeddings."""
 
-import msgspec
 from litestar import Router, post
 from litestar.response.base import ASGIResponse
 
 from gateway.api.model_urls import AnyRequest, model_name
-from gateway.api.streaming import unless_disconnected
+from gateway.api.streaming import client_left, json_response, unless_disconnected
 from gateway.api.visit import Visit
 from gateway.wire import embeddings as wire
 
@@ -16,9 +15,8 @@ async def embeddings(request: AnyRequest, visit: Visit) -> ASGIResponse:
     model = visit.catalog.find_embedder(name := model_name(request, visit.catalog, given.model))
     result = await unless_disconnected(request.receive, visit.embeddings(model, given.call()))
     if result is None:
-        return ASGIResponse(status_code=499)
-    body = msgspec.json.encode(wire.reply(given, name or model.plan.name, result))
-    return ASGIResponse(body=body, media_type="application/json")
+        return client_left()
+    return json_response(wire.reply(given, name or model.plan.name, result))
 
 
 router = Router("/v1", route_handlers=[embeddings])

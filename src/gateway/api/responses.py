@@ -1,15 +1,19 @@
-"""OpenAI's Responses API."""
+"""OpenAI's Responses API.
+
+It is no `Exchange`: a response is stored before its last event, and is built token by token even when it isn't
+streamed, for only then can each logprob go to its own item.
+"""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-import msgspec
 from litestar import Router, delete, get, post
 from litestar.response.base import ASGIResponse
+from msgspec import Raw
 
 from gateway.api.errors import as_request_error
 from gateway.api.model_urls import AnyRequest, find_model
-from gateway.api.streaming import EventStream, unless_disconnected
+from gateway.api.streaming import EventStream, client_left, json_response, unless_disconnected
 from gateway.api.visit import Visit
 from gateway.core.errors import RequestError, Unsupported
 from gateway.service.generation import Generation
@@ -41,16 +45,17 @@ async def create_response(request: AnyRequest, visit: Visit) -> ASGIResponse:
     async def whole() -> ASGIResponse:
         async for _ in events:
             pass
-        return _json(msgspec.json.encode(writer.response))
+        return json_response(writer.response)
 
-    return await unless_disconnected(request.receive, whole()) or ASGIResponse(status_code=499)
+    return await unless_disconnected(request.receive, whole()) or client_left()
 
 
 @get("/responses/{response_id:str}")
 async def retrieve_response(request: AnyRequest, visit: Visit) -> ASGIResponse:
     if request.query_params.get("stream", "false").lower() != "false":
         raise Unsupported("stream", "A stored response comes whole.")
-    return _json(stored.load_response(*await visit.responses.get(request.path_params["response_id"])))
+    body, output = await visit.responses.get(request.path_params["response_id"])
+    return json_response(Raw(stored.load_response(body, output)))
 
 
 @delete("/responses/{response_id:str}", status_code=200)
@@ -102,10 +107,6 @@ async def _write(
         response.store = await store.save(response.id, previous, stored.dump_response(response), *items)
     writer.end()
     yield writer.flush()
-
-
-def _json(body: bytes) -> ASGIResponse:
-    return ASGIResponse(body=body, media_type="application/json")
 
 
 router = Router("/v1", route_handlers=[create_response, retrieve_response, delete_response, list_input_items])

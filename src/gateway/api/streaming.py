@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing
 from typing import Any, TypeVar
 
+import msgspec
 from litestar.response.base import ASGIResponse
 from litestar.types import Receive, Send
 
@@ -30,6 +31,15 @@ async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) ->
     finally:
         working.cancel()
         watching.cancel()
+
+
+def json_response(body: object) -> ASGIResponse:
+    return ASGIResponse(body=msgspec.json.encode(body), media_type="application/json")
+
+
+def client_left() -> ASGIResponse:
+    """Only the log and the metrics see it. The status is nginx's."""
+    return ASGIResponse(status_code=499)
 
 
 class EventStream(ASGIResponse):

@@ -10,6 +10,7 @@ from gateway.wire import chat_tools, openai
 from gateway.wire.decoding import convert
 from gateway.wire.formats import take_format
 from gateway.wire.sizes import check_json, check_lists
+from gateway.wire.unsupported import not_text
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
@@ -109,9 +110,7 @@ def _message(message: RequestMessage, param: str) -> Message:
 
 def _text(part: Part, param: str) -> str:
     if part.type not in ("text", "input_text", "output_text", "refusal"):
-        raise RequestError(
-            f"`{param}` is of type `{part.type}`, but this server takes text only: no image, audio or file.", param
-        )
+        raise not_text(param, part.type)
     text = part.refusal if part.type == "refusal" else part.text
     if text is None:
         raise RequestError(f"`{param}.text` is required.", f"{param}.text")

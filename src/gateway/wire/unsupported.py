@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gateway.core.errors import Unsupported
+from gateway.core.errors import RequestError, Unsupported
 
 # Options of OpenAI and of other servers that would change the answer, with the values that don't. Absent, null and
 # empty never do. A route takes out those that it has. Any other unknown field is ignored.
@@ -23,6 +23,12 @@ FOREIGN: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("enable_thinking", "stop_regex"), ()),
     "top_n_sigma": (0, -1),
 }
+
+
+def not_text(param: str, kind: object) -> RequestError:
+    return RequestError(
+        f"`{param}` is of type `{kind}`, but this server takes text only: no image, audio or file.", param
+    )
 
 
 def refuse(fields: dict[str, Any], lacking: dict[str, tuple[Any, ...]], advice: dict[str, str]) -> None:

@@ -12,7 +12,7 @@ from gateway.wire.formats import take_format
 from gateway.wire.openai import refuse_unsupported
 from gateway.wire.responses.request import ResponseRequest
 from gateway.wire.sizes import check_lists
-from gateway.wire.unsupported import refuse
+from gateway.wire.unsupported import not_text, refuse
 
 _ITEMS = ("message", "reasoning", "function_call", "function_call_output", "item_reference")
 _LACKING: dict[str, tuple[Any, ...]] = {
@@ -81,10 +81,7 @@ def _check_item(item: dict[str, Any], param: str) -> None:
         if part.get("type", "text") == "text":
             part["type"] = "input_text"
         if part["type"] not in ("input_text", "output_text", "refusal"):
-            raise RequestError(
-                f"`{place}` is of type `{part['type']}`, but this server takes text only: no image, audio or file.",
-                place,
-            )
+            raise not_text(place, part["type"])
 
 
 def _objects(value: Any, param: str) -> Iterator[tuple[str, dict[str, Any]]]:
