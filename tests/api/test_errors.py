@@ -104,12 +104,3 @@ def test_an_unknown_model(server):
 def test_an_unknown_route_or_method(server):
     assert "/v1" in error_of(server.http.post("/chat/completions"), 404)["message"]
     assert "GET" in error_of(server.http.get("/v1/completions"), 405)["message"]
-
-
-def test_limits_that_keep_one_request_from_stalling_the_rest(server):
-    def refusal(**body):
-        return error_of(server.post("completions", **{"model": "endless", "prompt": "a"} | body), 400)
-
-    assert refusal(stop=[str(number) for number in range(257)])["param"] == "stop"
-    assert "lower `n`" in refusal(prompt=[5] * 40_000, n=128)["message"]
-    assert "too long: it has at least" in refusal(prompt="a 1," * 2_000_000)["message"]

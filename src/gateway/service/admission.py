@@ -55,18 +55,18 @@ def _generation(model: ServedModel, call: Call) -> Generation:
         size += call.n * (len(request.prompt) + len(call.logit_bias) + len(call.stop_ids))
         grammars += call.n * len(request.grammar.lark) if request.grammar else 0
         scores += call.n * len(request.prompt) * (1 + (call.logprobs or 0)) if call.score_prompt else 0
-        what, fix = "logprobs to give, over all choices and alternatives", "Split it, or ask for fewer alternatives."
-        limits.check(scores, limits.PROMPT_LOGPROBS, what, _param(call, prompt), fix)
-        if grammars > limits.REQUEST_GRAMMAR_BYTES:
-            raise RequestError("The format and the tools are too large for this many choices. Lower `n`.", "n")
-        if size > limits.REQUEST_IDS:
-            raise RequestError(
-                f"Over all its choices, a request may have {limits.REQUEST_IDS:,} ids in its prompts, `logit_bias` and "
-                "`stop_token_ids`. Split it, or lower `n`.",
-                "n",
-            )
+        _check_totals(scores, grammars, size, _param(call, prompt))
     vocabulary = vocabulary_of(model.text.tokenizer, model.vocab_size) if grammars else None
     return Generation(model, call, choices, vocabulary)
+
+
+def _check_totals(scores: int, grammars: int, ids: int, param: str) -> None:
+    what, fix = "logprobs to give, over all choices and alternatives", "Split it, or ask for fewer alternatives."
+    limits.check(scores, limits.PROMPT_LOGPROBS, what, param, fix)
+    what, fix = "bytes in its choices' grammars", "Lower `n`, or shorten the format and the tools."
+    limits.check(grammars, limits.REQUEST_GRAMMAR_BYTES, what, "n", fix)
+    what, fix = "ids in its choices' prompts, `logit_bias` and `stop_token_ids`", "Split the request, or lower `n`."
+    limits.check(ids, limits.REQUEST_IDS, what, "n", fix)
 
 
 def _choices(model: ServedModel, call: Call, prompt: Prompt, compiled: Compiled) -> list[Choice]:
