@@ -7,7 +7,8 @@ from gateway.api.answering import deliver
 from gateway.api.errors import errors_as
 from gateway.api.model_urls import AnyRequest, find_model
 from gateway.api.visit import Visit
-from gateway.wire.anthropic import MessagesExchange, TokenCount, TokenCountRequest, error_body, read_request
+from gateway.wire.anthropic import MessagesExchange, TokenCount, error_body
+from gateway.wire.anthropic_request import TokenCountRequest, read_request
 
 
 @post("/messages", status_code=200)

@@ -9,7 +9,17 @@ import msgspec
 from gateway.api import adapters, keys, monitoring
 from gateway.api.openapi import shapes
 from gateway.core.keys import Key, KeyTerms
-from gateway.wire import anthropic, chat, completions, embeddings, huggingface, huggingface_request, openai, tokenizing
+from gateway.wire import (
+    anthropic,
+    anthropic_request,
+    chat,
+    completions,
+    embeddings,
+    huggingface,
+    huggingface_request,
+    openai,
+    tokenizing,
+)
 from gateway.wire.chat_tools import ToolFields
 from gateway.wire.responses import events, reply, request, stored
 
@@ -82,7 +92,7 @@ OPERATIONS = (
     Operation(
         "POST /v1/messages",
         "Answer in Anthropic's format",
-        (anthropic.MessagesRequest,),
+        (anthropic_request.MessagesRequest,),
         (anthropic.MessageReply,),
         (anthropic.MessageEvent,),
         anthropic.MessageError,
@@ -90,7 +100,7 @@ OPERATIONS = (
     Operation(
         "POST /v1/messages/count_tokens",
         "Count a prompt's tokens",
-        (anthropic.TokenCountRequest,),
+        (anthropic_request.TokenCountRequest,),
         (anthropic.TokenCount,),
         error=anthropic.MessageError,
     ),

@@ -1,0 +1,238 @@
+"""The requests of Anthropic's Messages API, and the calls that they make."""
+
+import re
+from itertools import groupby
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from gateway.core import limits
+from gateway.core.calls import (
+    Call,
+    Conversation,
+    Count,
+    JsonSchema,
+    Message,
+    Probability,
+    Stop,
+    Tool,
+    ToolChoice,
+    ToolName,
+    past_call,
+    tool_result,
+)
+from gateway.core.errors import RequestError, Unsupported
+from gateway.wire import openai
+from gateway.wire.decoding import convert, read_object
+from gateway.wire.sizes import check_lists
+from gateway.wire.unsupported import FOREIGN, refuse
+
+_OUR_NAMES = {
+    **dict.fromkeys(("response_format", "structured_outputs"), "output_config.format"),
+    **dict.fromkeys(("max_completion_tokens", "max_new_tokens"), "max_tokens"),
+    **dict.fromkeys(("enable_thinking", "reasoning_effort"), "thinking"),
+    "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
+    "stop": "stop_sequences",
+}
+_ADVICE = {theirs: f"Use `{ours}`." for theirs, ours in _OUR_NAMES.items()}
+_LACKING: dict[str, tuple[Any, ...]] = {
+    **{name: same for name, same in FOREIGN.items() if name not in ("tools", "tool_choice", "stop_sequences")},
+    **dict.fromkeys(("container", "mcp_servers", "context_management", "compaction", "thread", *_OUR_NAMES), ()),
+    **dict.fromkeys(("logprobs", "top_logprobs", "echo", "continue_final_message"), (False,)),
+    **dict.fromkeys(("n", "best_of", "add_generation_prompt"), (1,)),
+}
+_KNOWN_TYPES = {
+    "content": "This server takes text, thinking, tool_use and tool_result: no image, document or server tool.",
+    "tools": "This server has none of Anthropic's own tools. Define yours, with an `input_schema`.",
+}
+
+
+class TextBlock(Struct, tag="text"):
+    text: str
+
+
+class ThinkingBlock(Struct, tag="thinking"):
+    thinking: str
+    signature: str = ""
+
+
+class ToolUseBlock(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class ToolResultBlock(Struct, tag="tool_result"):
+    tool_use_id: str
+    content: str | list[TextBlock] | None = None
+    is_error: bool | None = None
+    status: Literal["completed", "failed"] | None = None
+
+    def message(self) -> Message:
+        """No template has a place for the flag."""
+        failed = self.is_error or self.status == "failed"
+        return tool_result(self.tool_use_id, ("Error: " if failed else "") + _text(self.content or ""))
+
+
+ReplyBlock = TextBlock | ThinkingBlock | ToolUseBlock
+Block = ReplyBlock | ToolResultBlock
+
+
+class Turn(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [TextBlock(self.content)] if isinstance(self.content, str) else self.content
+
+
+class CustomTool(Struct):
+    name: ToolName
+    input_schema: dict[str, Any]
+    type: Literal["custom"] | None = None
+    description: str | None = None
+    input_examples: list[dict[str, Any]] | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+    allowed_callers: list[str] | None = None
+
+    def tool(self, param: str) -> Tool:
+        if self.defer_loading:
+            raise Unsupported(f"{param}.defer_loading")
+        if self.allowed_callers and "direct" not in self.allowed_callers:
+            raise Unsupported(f"{param}.allowed_callers", "Only the model calls tools here, so add 'direct'.")
+        examples = (f"Example input: {msgspec.json.encode(example).decode()}" for example in self.input_examples or ())
+        description = "\n".join(filter(None, (self.description, *examples)))
+        return Tool(self.name, description, self.input_schema, bool(self.strict), f"{param}.input_schema")
+
+
+class ToolUseChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+    def choice(self) -> ToolChoice:
+        if self.type != "tool":
+            return ToolChoice("required" if self.type == "any" else self.type, None, not self.disable_parallel_tool_use)
+        if self.name is None:
+            raise RequestError("`tool_choice.name` is required.", "tool_choice.name")
+        return ToolChoice.of(self.name)
+
+
+class Thinking(Struct):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Annotated[int, Meta(ge=1)] | None = None
+    display: Literal["summarized", "omitted"] | None = None
+
+
+class OutputFormat(Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class OutputConfig(Struct):
+    format: OutputFormat | None = None
+    effort: str | None = None
+    task_budget: dict[str, Any] | None = None
+
+
+class TokenCountRequest(Struct, kw_only=True):
+    model: str | None = None
+    messages: list[Turn]
+    system: str | list[TextBlock] = ""
+    tools: list[CustomTool] = []
+    tool_choice: ToolUseChoice = field(default_factory=lambda: ToolUseChoice("auto"))
+    thinking: Thinking = field(default_factory=lambda: Thinking("disabled"))
+    output_config: OutputConfig = field(default_factory=OutputConfig)
+    output_format: OutputFormat | None = None  # the earlier spelling
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def conversation(self) -> Conversation:
+        messages = [{"role": "system", "content": system}] if (system := _text(self.system)) else []
+        for index, turn in enumerate(self.messages):
+            _check_blocks(turn, f"messages[{index}]")
+        for role, turns in groupby(self.messages, lambda turn: turn.role):  # turns of one role in a row are one
+            messages += _messages(role, [block for turn in turns for block in turn.blocks])
+        last = messages[-1]
+        if last == {"role": "assistant", "content": ""} and len(messages) > 1:
+            messages.pop()
+        elif last["role"] == "assistant" and ("tool_calls" in last or not last["content"]):
+            raise RequestError(
+                "The reply continues a last assistant turn, so that must end with text. After a `tool_use`, add a "
+                "user turn with its `tool_result`.",
+                "messages",
+            )
+        prefilled = messages[-1]["role"] == "assistant"
+        variables = {"enable_thinking": self.thinking.type != "disabled"} | self.chat_template_kwargs
+        return Conversation(messages, not prefilled, prefilled, variables)
+
+    def format(self) -> JsonSchema | None:
+        config = self.output_config
+        if config.effort not in (None, "high"):  # which is the default
+            raise Unsupported("output_config.effort")
+        if config.task_budget:
+            raise Unsupported("output_config.task_budget")
+        if config.format and self.output_format:
+            raise RequestError("`output_config.format` excludes `output_format`. Send only one.", "output_format")
+        form, param = config.format or self.output_format, "output_config.format" if config.format else "output_format"
+        return JsonSchema(form.schema, f"{param}.schema") if form else None
+
+
+class MessagesRequest(TokenCountRequest, kw_only=True):
+    max_tokens: Count
+    stop_sequences: Annotated[list[Stop], Meta(max_length=limits.STOPS)] = []
+    stream: bool = False
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Probability | None = None
+    top_k: int | None = None
+
+
+R = TypeVar("R", bound=TokenCountRequest)
+
+
+def read_request(body: bytes, kind: type[R]) -> tuple[R, Call]:
+    fields = read_object(body)
+    check_lists(fields)
+    refuse(fields, _LACKING, _ADVICE)
+    try:
+        request = convert(fields, kind)
+    except RequestError as error:
+        if found := re.match(r"`((?:.*\.)?(content|tools)\[\d+\]\.type)` is invalid: .* value ('.*')", str(error)):
+            raise Unsupported(found[1], f"It is {found[3]}. {_KNOWN_TYPES[found[2]]}") from None
+        raise
+    # So the sampling options that Anthropic lacks, such as `seed`, are honoured too.
+    options = convert(fields | {"stop": getattr(request, "stop_sequences", None) or None}, openai.Request)
+    return request, options.call(
+        [request.conversation()],
+        tools=[tool.tool(f"tools[{index}]") for index, tool in enumerate(request.tools)],
+        tool_choice=request.tool_choice.choice(),
+        format=request.format(),
+        reasoning=True,
+        max_reasoning_tokens=request.thinking.budget_tokens,
+    )
+
+
+def _text(content: str | list[TextBlock]) -> str:
+    return content if isinstance(content, str) else "\n".join(block.text for block in content)
+
+
+def _check_blocks(turn: Turn, param: str) -> None:
+    for index, block in enumerate(turn.blocks):
+        role = "user" if isinstance(block, ToolResultBlock) else "assistant"
+        if turn.role != role and not isinstance(block, TextBlock):
+            place = f"{param}.content[{index}]"
+            raise RequestError(f"`{place}` is a {block.__struct_config__.tag} block. Move it to the {role}.", place)
+
+
+def _messages(role: str, blocks: list[Block]) -> list[Message]:
+    results = [block.message() for block in blocks if isinstance(block, ToolResultBlock)]
+    text = _text([block for block in blocks if isinstance(block, TextBlock)])
+    if results and not text:
+        return results
+    extras = {
+        "reasoning_content": "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock)),
+        "tool_calls": [past_call(use.id, use.name, use.input) for use in blocks if isinstance(use, ToolUseBlock)],
+    }
+    return [*results, {"role": role, "content": text} | {key: value for key, value in extras.items() if value}]
