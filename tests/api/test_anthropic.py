@@ -6,7 +6,7 @@ import pytest
 
 from gateway.api.reception import MAX_BODY_BYTES
 from gateway.wire.anthropic import MessageEvent
-from tests.api.test_tools import ASK, ENDS, NO_THOUGHT, OPENS, Weather
+from tests.api.helpers import ASK, END_THINK, ENDS, NO_THOUGHT, OPENS_AGAIN, THINK, Weather, named_events
 from tests.support.families import FAMILIES, FIRST_ADDED
 from tests.support.tokenizers import END, EOS
 
@@ -16,7 +16,6 @@ USE = {"type": "tool_use", "id": "toolu_1", "name": "clock", "input": {}}
 RESULT = {"type": "tool_result", "tool_use_id": "toolu_1"}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 NO_END = {str(EOS): -100, str(END): -100}
-THINK, END_THINK = str(FIRST_ADDED + 2), str(FIRST_ADDED + 3)
 
 
 @pytest.fixture(scope="module")
@@ -155,15 +154,12 @@ def test_a_tool_loop_runs_to_its_answer(client, model):
 
 
 def test_the_events_of_parallel_calls(server):
-    bias = NO_THOUGHT | OPENS | {str(FIRST_ADDED + 1): 50}
+    bias = NO_THOUGHT | OPENS_AGAIN
     body = {"model": "hermes", "messages": ASK, "tools": [CLOCK], "max_tokens": 200, "seed": 1, "logit_bias": bias}
-    frames = [frame.split("\n") for frame in server.post("messages", stream=True, **body).text.split("\n\n")[:-1]]
-    events = [msgspec.json.decode(data.removeprefix("data: "), type=MessageEvent) for _, data in frames]
-    names = [name.removeprefix("event: ") for name, _ in frames]
-    assert names == [event.__struct_config__.tag for event in events]
+    events = msgspec.convert(named_events(server, "messages", **body), list[MessageEvent])
     uses = {event.content_block.id for event in events if hasattr(event, "content_block")}
     assert len(uses) == len(server.reply("messages", **body)["content"]) > 1
-    steps = dict.fromkeys((name, getattr(event, "index", None)) for name, event in zip(names, events, strict=True))
+    steps = dict.fromkeys((event.__struct_config__.tag, getattr(event, "index", None)) for event in events)
     blocks = [(f"content_block_{step}", index) for index in range(len(uses)) for step in ("start", "delta", "stop")]
     assert list(steps) == [("message_start", None), *blocks, ("message_delta", None), ("message_stop", None)]
 

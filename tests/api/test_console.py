@@ -10,6 +10,7 @@ import time
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.api.helpers import END_THINK
 from tests.support import families
 from tests.support.server import environment, serving, wait_until
 
@@ -21,7 +22,6 @@ HOSTILE = f"z{MARKUP} '\"\\n $(echo x) `y` {{é😀}}"
 PROMPT = "Tell me a story about a river, a lamp and three small boats!"
 PATIENCE = 60_000  # ms
 HURRY = "{ const later = setTimeout; window.setTimeout = (task, ms) => later(task, ms / 4); }"  # the polls
-END_THINK = families.FIRST_ADDED + 3
 
 
 @pytest.fixture(scope="module")
@@ -199,7 +199,7 @@ def test_output_stays_text_and_each_character_has_its_tokens(page, keyed):
 
 
 def test_reasoning_is_set_apart(page, keyed):
-    more = {"chat_template_kwargs": {"opener": "<think>\n"}, "ignore_eos": True, "logit_bias": {str(END_THINK): 4}}
+    more = {"chat_template_kwargs": {"opener": "<think>\n"}, "ignore_eos": True, "logit_bias": {END_THINK: 4}}
     message = same_from_api(keyed, HOSTILE, 80, **more)["choices"][0]["message"]
     assert message["reasoning_content"]
     assert message["content"]

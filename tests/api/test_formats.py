@@ -11,14 +11,13 @@ import pydantic
 import pytest
 from huggingface_hub import InferenceClient
 
-from tests.support.families import FIRST_ADDED
+from tests.api.helpers import END_THINK, THINK
 from tests.support.schemas import random_schema
 from tests.support.tokenizers import END, EOS
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PAIR = {"type": "array", "items": {"enum": ["a", "b"]}, "minItems": 2, "maxItems": 2}
 CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)}}
-END_THINK = FIRST_ADDED + 3
 
 
 def as_format(schema):
@@ -131,7 +130,7 @@ def test_a_stop_string_that_cuts_the_format_short_is_not_called_a_stop(server):
 @pytest.mark.parametrize("model", ["hermes", "phi4"])
 def test_reasoning_that_the_template_opens_comes_before_the_format(server, model):
     request = {"model": model, "messages": HELLO, "seed": 1, "max_tokens": 400, "guided_choice": ["yes"]}
-    request |= {"chat_template_kwargs": {"opener": "<think>\n"}, "logit_bias": {str(END_THINK): 4}}
+    request |= {"chat_template_kwargs": {"opener": "<think>\n"}, "logit_bias": {END_THINK: 4}}
     reply = server.reply("chat/completions", **request)
     message, usage = reply["choices"][0]["message"], reply["usage"]
     assert message["content"] == "yes"
@@ -143,7 +142,7 @@ def test_reasoning_that_the_template_opens_comes_before_the_format(server, model
 
 
 def test_a_model_may_open_its_reasoning_unless_the_template_has_closed_it(server):
-    eager = {"guided_choice": ["yes"], "logit_bias": {str(END_THINK - 1): 100}, "max_tokens": 5}
+    eager = {"guided_choice": ["yes"], "logit_bias": {THINK: 100}, "max_tokens": 5}
     assert choices(server, "hermes", **eager) == [("", "length")]
     assert choices(server, "hermes", **eager, chat_template_kwargs={"enable_thinking": False}) == [("yes", "stop")]
 

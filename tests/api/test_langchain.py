@@ -5,7 +5,7 @@ from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langsmith import tracing_context
 
-from tests.api.test_tools import ENDS, NO_THOUGHT, Weather
+from tests.api.helpers import ENDS, NO_THOUGHT, Weather
 
 
 @pytest.fixture

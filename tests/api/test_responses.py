@@ -11,14 +11,13 @@ from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langsmith import tracing_context
 
-from tests.api.test_tools import ENDS, NO_THOUGHT, OPENS, Weather
-from tests.support.families import FIRST_ADDED
+from tests.api.helpers import END_THINK, ENDS, NO_THOUGHT, OPENS_AGAIN, Weather, named_events
 
 WEATHER = {"type": "function", "strict": True} | openai.pydantic_function_tool(Weather)["function"]
 CLOCK = {"type": "function", "name": "clock"}
 LOGPROBS = {"include": ["message.output_text.logprobs"], "top_logprobs": 2}
 STEERED = {"seed": 1, "logit_bias": NO_THOUGHT | ENDS}
-THINKS = {"chat_template_kwargs": {"opener": "<think>\n"}, "logit_bias": {str(FIRST_ADDED + 3): 4}}
+THINKS = {"chat_template_kwargs": {"opener": "<think>\n"}, "logit_bias": {END_THINK: 4}}
 CASES = {  # a request, its status, and its items
     "text": ({"guided_choice": ["Yes, é."], **LOGPROBS}, "completed", "message"),
     "nothing": ({"guided_choice": [""]}, "completed", "message"),
@@ -28,7 +27,7 @@ CASES = {  # a request, its status, and its items
     "cut reasoning": ({**THINKS, "logit_bias": {"44": 100}, "max_output_tokens": 3}, "incomplete", "reasoning"),
     "call": ({"tools": [WEATHER, CLOCK], "tool_choice": CLOCK}, "completed", "function_call"),
     "cut calls": (
-        {"tools": [CLOCK], "logit_bias": OPENS | {str(FIRST_ADDED + 1): 50}, "max_output_tokens": 250},
+        {"tools": [CLOCK], "logit_bias": OPENS_AGAIN, "max_output_tokens": 250},
         "incomplete",
         "function_call( function_call)+",
     ),
@@ -52,15 +51,6 @@ def says(text):
     return {"model": "hermes", "extra_body": {"guided_choice": [text], "logit_bias": NO_THOUGHT}}
 
 
-def events_of(server, **body):
-    response = server.post("responses", stream=True, **body)
-    assert response.status_code == 200, response.text
-    frames = [frame.split("\n") for frame in response.text.split("\n\n")[:-1] if not frame.startswith(":")]
-    events = [json.loads(data.removeprefix("data: ")) for _, data in frames]
-    assert [name for name, _ in frames] == [f"event: {event['type']}" for event in events]
-    return events
-
-
 def said(item):
     return item["arguments"] if item["type"] == "function_call" else item["content"][0]["text"]
 
@@ -72,7 +62,7 @@ def failure(response):
 @pytest.mark.parametrize("case", CASES)
 def test_a_stream_is_in_order_and_adds_up_to_the_stored_and_the_whole_reply(server, case):
     more, status, kinds = CASES[case]
-    events = events_of(server, **request(**more))
+    events = named_events(server, "responses", **request(**more))
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert ORDER.fullmatch(" ".join(event["type"].removeprefix("response.") for event in events))
     final = events[-1]["response"]
@@ -97,7 +87,7 @@ def test_a_stream_is_in_order_and_adds_up_to_the_stored_and_the_whole_reply(serv
 @pytest.mark.extended
 @pytest.mark.parametrize("case", CASES)
 def test_against_the_spec(server, validate, case):
-    events = events_of(server, **request(**CASES[case][0]))
+    events = named_events(server, "responses", **request(**CASES[case][0]))
     for event in events:
         validate(event, "ResponseStreamEvent")
     first = events[-1]["response"]
@@ -119,7 +109,7 @@ def test_against_the_spec(server, validate, case):
 
 @pytest.mark.parametrize("case", ["text", "reasoning"])
 def test_logprobs_are_those_of_the_text(server, case):
-    events = events_of(server, **request(**CASES[case][0]))
+    events = named_events(server, "responses", **request(**CASES[case][0]))
     [part] = events[-1]["response"]["output"][-1]["content"]
     assert bytes(byte for entry in part["logprobs"] for byte in entry["bytes"]).decode() == part["text"]
     assert {len(entry["top_logprobs"]) for entry in part["logprobs"]} == {2}
@@ -249,7 +239,7 @@ def test_the_state_is_private_and_a_full_disk_does_not_stop_generation(server):
     limits = front.rlimit(psutil.RLIMIT_FSIZE)
     front.rlimit(psutil.RLIMIT_FSIZE, (room, limits[1]))
     try:
-        replies = [server.reply("responses", **asked), events_of(server, **asked)[-1]["response"]]
+        replies = [server.reply("responses", **asked), named_events(server, "responses", **asked)[-1]["response"]]
     finally:
         front.rlimit(psutil.RLIMIT_FSIZE, limits)
     for reply in replies:

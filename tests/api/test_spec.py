@@ -3,6 +3,7 @@
 import pytest
 
 from tests.api import test_tools as tools
+from tests.api.helpers import OPENS
 
 pytestmark = pytest.mark.extended
 
@@ -32,7 +33,7 @@ def test_chat(server, validate, more):
     [
         {"tool_choice": "required", "min_tokens": 120, "logprobs": True},
         {"tool_choice": "required", "max_tokens": 50, "n": 2},
-        {"logit_bias": tools.OPENS, "parallel_tool_calls": False},
+        {"logit_bias": OPENS, "parallel_tool_calls": False},
         {"tools": None, "functions": [{"name": "clock"}], "function_call": {"name": "clock"}},
         {"chat_template_kwargs": {"opener": "<think>"}, "logit_bias": {}, "max_tokens": 5},
     ],

@@ -1,23 +1,12 @@
 import asyncio
 import json
-from typing import Literal
 
 import openai
-import pydantic
 import pytest
 
-from tests.support.families import FAMILIES, FIRST_ADDED
-from tests.support.tokenizers import END, EOS
-
-ASK = [{"role": "user", "content": "Is it warm?"}]
-OPENS, ENDS = {str(FIRST_ADDED): 100}, {str(EOS): 50, str(END): 50, "64": 5}  # and "]"
-NO_THOUGHT = {str(FIRST_ADDED + 2): -100, "31": -20}  # the tag, and its first character
-
-
-class Weather(pydantic.BaseModel):
-    city: Literal["Oslo", "Lima"]
-    hourly: bool
-
+from tests.api.helpers import ASK, ENDS, NO_THOUGHT, OPENER, OPENS, OPENS_AGAIN, Weather
+from tests.support.families import FAMILIES
+from tests.support.tokenizers import EOS
 
 WEATHER = openai.pydantic_function_tool(Weather)
 CLOCK = {"type": "function", "function": {"name": "clock"}}
@@ -63,13 +52,13 @@ def test_under_auto_the_grammar_starts_when_the_model_opens_a_call(server, model
     create = server.client.chat.completions.create
     [opened] = create(**request(model, logit_bias=OPENS, parallel_tool_calls=False)).choices
     assert len(calls_of(opened)) == 1
-    for more in ({"logit_bias": {str(FIRST_ADDED): -100}}, {"logit_bias": OPENS, "tool_choice": "none"}):
+    for more in ({"logit_bias": {OPENER: -100}}, {"logit_bias": OPENS, "tool_choice": "none"}):
         [spoken] = create(**request(model, max_tokens=5, **more)).choices
         assert (spoken.message.tool_calls, spoken.finish_reason) == (None, "length")
 
 
 def test_parallel_calls_have_their_own_ids_and_indexes(server):
-    asked = request("hermes", logit_bias=OPENS | {str(FIRST_ADDED + 1): 50}, max_tokens=200)
+    asked = request("hermes", logit_bias=OPENS_AGAIN, max_tokens=200)
     deltas = [chunk["choices"][0]["delta"] for chunk in server.chunks("chat/completions", **asked)]
     pieces = [piece for delta in deltas for piece in delta.get("tool_calls", [])]
     firsts = [piece for piece in pieces if "id" in piece]
