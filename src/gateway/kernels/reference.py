@@ -132,10 +132,11 @@ class ReferenceKernels:
         return ReferenceLinear(weight, bias, self.device)
 
     def pack(self, update: Update, outputs: int) -> PackedUpdate:
-        parts = [LoraPart(self._hold(part.a), self._hold(part.b), part.scale, part.offset) for part in update.parts]
-        return Update(parts, None if update.affine is None else self._hold(update.affine, torch.float32))
+        parts = [LoraPart(self.hold(part.a), self.hold(part.b), part.scale, part.offset) for part in update.parts]
+        return Update(parts, None if update.affine is None else self.hold(update.affine, torch.float32))
 
-    def _hold(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    def hold(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A copy on the device, counted in `held_bytes`."""
         held = tensor.to(self.device, dtype or self.dtype, copy=True).contiguous()
         self.held_bytes += held.nbytes
         return held

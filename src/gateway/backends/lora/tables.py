@@ -9,6 +9,7 @@ from torch import Tensor
 from gateway.backends.lora.layout import EMBEDDING, HEAD, TABLES, Layout
 from gateway.backends.weights import stored_for
 from gateway.kernels.protocol import Kernels, Linear
+from gateway.kernels.reference import ReferenceKernels
 from gateway.runtime.decoder import Decoder
 from gateway.runtime.table import Patch, Table
 
@@ -32,8 +33,14 @@ class TableMaker:
     def __init__(self, layout: Layout, decoder: Decoder, kernels: Kernels) -> None:
         self._layout, self._kernels, self._size = layout, kernels, layout.vocab_size
         self._bases = {EMBEDDING: decoder.embedding, HEAD: decoder.head}
-        self._dtype, self._hidden = kernels.buffer(1, 1).dtype, decoder.shape.hidden_size
-        self.held_bytes = 0  # beyond what `kernels` count
+        self._hidden = decoder.shape.hidden_size
+        # A table is applied in plain torch, in the activations' type, whichever kernels run the step.
+        self._plain = ReferenceKernels(kernels.device, kernels.buffer(1, 1).dtype)
+
+    @property
+    def held_bytes(self) -> int:
+        """Beyond what `kernels` count."""
+        return self._plain.held_bytes
 
     def make(self) -> tuple[Table | None, Table | None]:
         """The embeddings and the head. None is the base's own."""
@@ -54,9 +61,8 @@ class TableMaker:
             if not added:
                 return base, {}
             # Such rows were never trained, and transformers starts them at the mean of the others.
-            return base, dict.fromkeys(
-                added, (torch.stack([rows.sum(0) for _, rows in own]).sum(0) / len(shared)).cpu()
-            )
+            mean = torch.stack([rows.sum(0) for _, rows in own]).sum(0) / len(shared)
+            return base, dict.fromkeys(added, mean.cpu())
         changed = list(added)
         for span, rows in own:
             theirs, ours = saved[span], rows.cpu()
@@ -76,25 +82,20 @@ class TableMaker:
         table = Table(self._size, weight, self._patch(rows) if rows else None)
         if not factors:
             return table
-        a, b = factors.a.read(), factors.b.read()
+        a, b, hold = factors.a.read(), factors.b.read(), self._plain.hold
         a, b = (a, b) if module == HEAD else (b.T, a.T)
-        table = dataclasses.replace(table, lora=(self._hold(a.float() * factors.scale), self._hold(b)))
+        table = dataclasses.replace(table, lora=(hold(a.float() * factors.scale), hold(b)))
         if factors.bias:
-            return dataclasses.replace(table, shift=self._hold(factors.bias.read().float() * factors.scale))
+            return dataclasses.replace(table, shift=hold(factors.bias.read().float() * factors.scale))
         if factors.magnitude:
             merged = blocks(self._kernels, table.lookup, range(self._size), self._hidden)
             sums = [block.square().sum(1 if module == HEAD else 0) for _, block in merged]
             squares = torch.cat(sums) if module == HEAD else torch.stack(sums).sum(0)
-            return dataclasses.replace(table, gain=self._hold(factors.magnitude.read() / squares.sqrt().cpu()))
+            return dataclasses.replace(table, gain=hold(factors.magnitude.read() / squares.sqrt().cpu()))
         return table
 
     def _patch(self, rows: dict[int, Tensor]) -> Patch:
         ids, line_of = torch.tensor(list(rows)), torch.full((self._size,), -1)
         line_of[ids] = torch.arange(len(ids))
-        values = torch.stack([row.float() for row in rows.values()])
-        return Patch(self._hold(ids, torch.int64), self._hold(values), self._hold(line_of, torch.int32))
-
-    def _hold(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        held = tensor.to(self._kernels.device, dtype or self._dtype, copy=True).contiguous()
-        self.held_bytes += held.nbytes
-        return held
+        values, hold = torch.stack([row.float() for row in rows.values()]), self._plain.hold
+        return Patch(hold(ids, torch.int64), hold(values), hold(line_of, torch.int32))

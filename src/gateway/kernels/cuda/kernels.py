@@ -39,7 +39,7 @@ class CudaKernels(ReferenceKernels):
     def pack(self, update: Update, outputs: int) -> PackedUpdate:
         if "LoRA" not in self._enabled:
             return super().pack(update, outputs)
-        return pack_update(update, outputs, self.dtype, self._hold)
+        return pack_update(update, outputs, self.dtype, self.hold)
 
     def add_norm(
         self, out: Tensor, residual: Tensor, delta: Tensor | None, weights: Tensor, batch: Batch, eps: float
