@@ -6,9 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from gateway.backends.families import FAMILIES
 from gateway.core.errors import LoadError
-from gateway.core.specs import DECODER_TYPES
 from tests.support import oracle
 from tests.support.adapters import E, H, assert_one_batch_matches, kinds_for, saved
 from tests.support.engine import LocalEngine, spec_of
@@ -45,10 +43,6 @@ def test_every_kind_in_one_batch(zoo, tmp_path, name, quantize, options):
 def test_every_kind_in_16_bits(zoo, tmp_path, dtype):
     engine = LocalEngine(zoo.model("qwen3"), dtype=dtype)
     assert_one_batch_matches(engine, oracle.load(zoo.model("qwen3")), kinds_for("qwen3"), tmp_path, oracle.HALF)
-
-
-def test_the_front_knows_the_decoders_families():
-    assert set(DECODER_TYPES) == set(FAMILIES)
 
 
 def test_an_added_token_belongs_to_its_adapter_alone(zoo, engine, tmp_path):

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from gateway.backends.families import FAMILIES
+from gateway.core.specs import DECODER_TYPES
 from gateway.kernels.cpu import abi
 from tests.support import oracle
 from tests.support.engine import LocalEngine
@@ -21,6 +23,11 @@ def assert_parity(engine, base, adapter, tolerance, **rounding):
     ids, ours = engine.scored(PROMPT, adapter)
     assert oracle.distance(ours, oracle.logprobs(oracle.load(base, adapter, **rounding), ids)) <= tolerance
     assert oracle.distance(ours, oracle.logprobs(bare, ids)) > 5 * HALF
+
+
+def test_each_family_is_known_to_the_front_and_has_a_tiny_model():
+    assert set(DECODER_TYPES) == set(FAMILIES)
+    assert {model_type for model_type, _ in OWN_DECODER.values()} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("quantize", [None, "nf4"])

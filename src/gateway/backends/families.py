@@ -27,6 +27,7 @@ class Family:
 _QWEN_KEYS = frozenset({"sliding_window", "use_sliding_window", "max_window_layers", "layer_types"})
 _ATTENTION_BIAS: dict[str, bool | str] = {"qkv": "attention_bias", "output": "attention_bias"}
 
+# The front process can't import this module, so DECODER_TYPES in core/specs.py repeats the keys.
 FAMILIES = {
     "llama": Family(
         keys=frozenset({"attention_bias", "mlp_bias"}),
@@ -57,6 +58,7 @@ _ROPE_KEYS = {
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "attention_factor"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
 }
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
 
 
 def unimplemented(raw: dict[str, Any], config: Config) -> str | None:
@@ -93,9 +95,6 @@ def context_length(config: Config) -> int | None:
     if declared and rope.get("rope_type") == "yarn" and rope.get("factor"):  # Qwen's users add it and change no more
         return max(int(declared), int(rope["original_max_position_embeddings"] * rope["factor"]))
     return int(declared) if declared else None
-
-
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
 
 
 def architecture(config: Config) -> Architecture:
