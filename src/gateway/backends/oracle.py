@@ -41,8 +41,7 @@ def _logprobs(model: Model, ids: list[int]) -> list[float]:
     """Of each token but the first."""
     if len(ids) < 2:
         return []
-    logits = model(input_ids=torch.tensor([ids], device=model.device)).logits[
-        0, -len(ids) :
-    ]  # after any virtual tokens
+    output = model(input_ids=torch.tensor([ids], device=model.device))
+    logits = output.logits[0, -len(ids) :]  # after any virtual tokens
     scores: list[float] = logits.float().log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
     return scores

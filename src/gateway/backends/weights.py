@@ -83,10 +83,8 @@ class DecoderLoader:
     def _joined(self, parts: list[Weight]) -> Weight:
         quantized = [part for part in parts if isinstance(part, Quantized)]
         if len(quantized) == len(parts):
-            codes, scales = (
-                torch.cat([part.codes for part in quantized]),
-                torch.cat([part.scales for part in quantized]),
-            )
+            codes = torch.cat([part.codes for part in quantized])
+            scales = torch.cat([part.scales for part in quantized])
             return Quantized(codes, scales, quantized[0].table)
         dense = [
             self._stored(part.decode() if isinstance(part, Quantized) else part).to(self._kernels.device)

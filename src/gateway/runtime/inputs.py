@@ -48,8 +48,5 @@ class StepInputs:
         if self._rows is not self._host_rows:
             self._rows.copy_(self._host_rows, non_blocking=True)
             self._tables[: len(chunks) + 1].copy_(self._host_tables[: len(chunks) + 1], non_blocking=True)
-        positions, long = (
-            self._rows[_POSITIONS, :rows],
-            self._rows[_LONG_ROPE, :rows] if any(columns[_LONG_ROPE]) else None,
-        )
-        self._rope.fill(self._cos[:rows], self._sin[:rows], positions, long)
+        long = self._rows[_LONG_ROPE, :rows] if any(columns[_LONG_ROPE]) else None
+        self._rope.fill(self._cos[:rows], self._sin[:rows], self._rows[_POSITIONS, :rows], long)
