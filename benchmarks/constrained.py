@@ -15,6 +15,7 @@ from typing import Any
 from servers import GATEWAY, cpu_name, note, serving
 
 from gateway.bench.workloads import WORDS
+from gateway.config.settings import DEFAULT_MODEL
 
 TARGET = 0.9
 CLIENTS = {"single": 1, "batch of 16": 16}
@@ -57,7 +58,7 @@ def rate(port: int, model: str, clients: int, tokens: int, more: dict[str, Any])
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=64)
     options = parser.parse_args()

@@ -25,6 +25,7 @@ from servers import GATEWAY, Server, cpu_name, note, serving
 from transformers import AutoConfig
 
 from gateway.bench.workloads import BATCH
+from gateway.config.settings import DEFAULT_MODEL
 
 NAMES = [f"adapter{index:04}" for index in range(1000)]
 RANK, POOL_GB = 16, 0.2
@@ -59,7 +60,7 @@ def seconds_to_first_token(server: Server, name: str, tokens: int = 8) -> float:
     body = {"model": name, "prompt": random.choices(range(1000, 2000), k=tokens), "max_tokens": 1}
     start = time.perf_counter()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    opener.open(f"http://127.0.0.1:{server.port}/v1/completions", json.dumps(body).encode()).read()
+    opener.open(f"{server.url}/v1/completions", json.dumps(body).encode()).read()
     return time.perf_counter() - start
 
 
@@ -72,7 +73,7 @@ def cold_cost(server: Server, folder: Path) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=4, help="of 64 requests for each side")
     given = parser.parse_args()
 

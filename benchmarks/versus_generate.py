@@ -19,6 +19,7 @@ from servers import GATEWAY, Server, cpu_name, note, serving
 from transformers import AutoModelForCausalLM
 
 from gateway.bench.workloads import BATCH, SINGLE, Workload
+from gateway.config.settings import DEFAULT_MODEL
 
 TRIAL = Workload(clients=1, requests=1, words=24, new_tokens=48)
 
@@ -61,7 +62,7 @@ def medians(servers: list[Server], models: list[str], workload: Workload, runs: 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--runs", type=int, default=3)
     given = parser.parse_args()
     name = given.model

@@ -25,6 +25,6 @@ class Table:
         self.row(model, check, ours, against, verdict="ok" if holds else "FAILED")
 
 
-def aim(value: float, target: float | None) -> str:
+def aim(value: float, target: float) -> str:
     """A missed aim is reported, and doesn't fail the check."""
-    return "" if target is None else f"{'meets' if value >= target else 'misses'} the aim of {target:g}"
+    return f"{'meets' if value >= target else 'misses'} the aim of {target:g}"
