@@ -24,7 +24,9 @@ SLOW_FILES = (
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also run the tests on OpenAI's spec, Triton, the browser and Ray")
+    parser.addoption(
+        "--all", action="store_true", help="also run the tests on OpenAI's spec, Triton, the browser and Ray"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -47,6 +49,12 @@ def base(zoo):
 @pytest.fixture(scope="session")
 def adapter(zoo, base):
     return zoo.adapter(base)
+
+
+@pytest.fixture(scope="module", params=["local", pytest.param("ray", marks=pytest.mark.extended)])
+def launch(request):
+    """Flags that say where a server's engines run. Whatever depends on this is tested both ways."""
+    return ["--ray"] if request.param == "ray" else []
 
 
 @pytest.fixture(scope="session")

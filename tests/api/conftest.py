@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support import families, recipes
-from tests.support.server import serving
+from tests.support.server import once_for_each, serving
 
 
 @pytest.fixture(scope="session")
@@ -13,7 +13,7 @@ def math_adapter(zoo, base, adapter):
 
 
 @pytest.fixture(scope="session")
-def server(zoo, base, adapter, math_adapter, tmp_path_factory):
+def server_for(zoo, base, adapter, math_adapter, tmp_path_factory):
     """`tiny` is the base, `endless` the same with a long context, and `tuned` and `team/set` its adapter.
 
     The recipes are there under their own names, and `plain` under two awkward ones as well. Each of `FAMILIES` is the
@@ -30,6 +30,17 @@ def server(zoo, base, adapter, math_adapter, tmp_path_factory):
         "[defaults]\nmax_tokens = 5\ntemperature = 0"
     )
     own = [f"{name}={families.save_tokenizer(name, base, zoo.copy(adapter))}" for name in families.FAMILIES]
-    with serving(f"tuned={adapter}", f"endless={base}", *own, "--adapters", folder, "--dtype", "float32") as running:
-        yield running
-        assert "Traceback" not in running.log
+    arguments = f"tuned={adapter}", f"endless={base}", *own, "--adapters", folder, "--dtype", "float32"
+
+    def start(launch):
+        with serving(*arguments, *launch) as running:
+            yield running
+            assert "Traceback" not in running.log
+
+    with once_for_each(start) as server_for:
+        yield server_for
+
+
+@pytest.fixture(scope="module")
+def server(server_for, launch):
+    return server_for(launch)

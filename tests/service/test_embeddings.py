@@ -27,14 +27,14 @@ LONG = "a long story about the sea " * 60
 
 
 @pytest.fixture(scope="module")
-def server(zoo, tmp_path_factory):
+def server(zoo, tmp_path_factory, launch):
     folder, model = tmp_path_factory.mktemp("embedders"), f'model = "{DEFAULT_EMBEDDING_MODEL}"\n'
     (folder / "mini.toml").write_text(model + 'tiktoken_encoding = "small"\ndefault = true')
     (folder / "cutting.toml").write_text(
         model + 'truncate = true\ncontext_length = 16\ntiktoken_encoding = "unreachable"'
     )
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1] / "support/plugins"), os.getenv("PYTHONPATH")]))
-    with serving(zoo.model("llama"), "--adapters", folder, PYTHONPATH=path) as running:
+    with serving(zoo.model("llama"), "--adapters", folder, *launch, PYTHONPATH=path) as running:
         yield running
         assert "Traceback" not in running.log
 

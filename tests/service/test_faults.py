@@ -1,6 +1,5 @@
 """Real engines that die, hang, fail a step, and come and go."""
 
-import contextlib
 import os
 import shutil
 import threading
@@ -11,7 +10,7 @@ import psutil
 import pytest
 
 from gateway.config.settings import DEFAULT_EMBEDDING_MODEL
-from tests.support.server import Server, serving, started, wait_until
+from tests.support.server import Server, is_alive, serving, started, wait_until
 
 pytestmark = pytest.mark.extended
 
@@ -65,11 +64,6 @@ def server(zoo, base, adapter, tmp_path_factory):
         engines = running.engines
         running.process.kill()
         wait_until(lambda: not any(map(is_alive, engines)))
-
-
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
 
 
 def engine_of(server):

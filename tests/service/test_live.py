@@ -30,7 +30,7 @@ def versions(zoo, base):
 
 
 @pytest.fixture(scope="module")
-def directory(tmp_path_factory, versions):
+def directory(tmp_path_factory, versions, launch):
     directory = tmp_path_factory.mktemp("live")
     for index in range(10):  # the last two are not loaded at start
         shutil.copytree(versions[0], directory / f"first{index}")
@@ -38,9 +38,10 @@ def directory(tmp_path_factory, versions):
 
 
 @pytest.fixture(scope="module")
-def server(directory, tmp_path_factory):
+def server(directory, tmp_path_factory, launch):
     temporary = tmp_path_factory.mktemp("copies")
-    with serving("--adapters", directory, "--dtype", "float32", "--adapter-slots", 2, TMPDIR=str(temporary)) as running:
+    flags = "--dtype", "float32", "--adapter-slots", 2, *launch
+    with serving("--adapters", directory, *flags, TMPDIR=str(temporary)) as running:
         running.temporary = temporary
         yield running
         assert "Traceback" not in running.log
@@ -266,7 +267,7 @@ def test_a_copy_of_several_files_is_not_served_halfway(server, directory, versio
     wait_until(lambda: version_of("synced") == 1)
 
 
-def test_aliases_pass_between_manifests_without_a_gap(server, directory, versions, version_of):
+def test_aliases_pass_between_manifests_without_a_gap(server, directory, versions, version_of, tmp_path):
     def write(name, version, alias):
         (directory / f"{name}.toml").write_text(f'adapter = "{versions[version]}"\naliases = ["{alias}"]')
 
@@ -277,7 +278,7 @@ def test_aliases_pass_between_manifests_without_a_gap(server, directory, version
     wait_until(lambda: (version_of("prod"), version_of("next")) == (1, 0))
 
     # One of the two comes much later: its files are still being copied.
-    late = shutil.copytree(versions[2], directory.parent / "late")
+    late = shutil.copytree(versions[2], tmp_path / "late")
     (unfinished := late / f"{WEIGHTS}.part").touch()
     (directory / "green.toml").write_text(f'adapter = "{late}"\naliases = ["next"]')
     write("blue", 0, "prod")

@@ -1,6 +1,7 @@
 """The real command, in a process of its own."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -37,6 +38,21 @@ def wait_until(condition, seconds=60):
         time.sleep(0.02)
 
 
+def engines_below(pid):
+    found = []
+    for child in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found += [child] if "gateway.worker" in child.cmdline() else []
+    return found
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
 class Server:
     def __init__(self, process, log):
         self.process, self._log = process, log
@@ -53,12 +69,7 @@ class Server:
 
     @property
     def engines(self):
-        children = psutil.process_iter(["ppid", "cmdline"])  # a grammar's trial is a child too
-        return [
-            child
-            for child in children
-            if child.info["ppid"] == self.process.pid and "gateway.worker" in (child.info["cmdline"] or ())
-        ]
+        return engines_below(self.process.pid)
 
     def post(self, route, **body):
         return self.http.post(f"/v1/{route}", json=body)
@@ -98,3 +109,11 @@ def serving(*arguments, **options):
         server = Server(process, log)
         with server.http, server.client:
             yield server
+
+
+@contextlib.contextmanager
+def once_for_each(start):
+    """Gives a function from `launch` to a server, which `start` makes when it is first needed."""
+    with contextlib.ExitStack() as stack:
+        server_for = functools.cache(lambda *launch: stack.enter_context(contextlib.contextmanager(start)(launch)))
+        yield lambda launch: server_for(*launch)

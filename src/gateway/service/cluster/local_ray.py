@@ -53,6 +53,10 @@ class LocalRay:
             start_new_session=True,  # Ctrl-C is for the front process
         )
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def address(self) -> str:
         """Once. It waits until Ray has started."""
         assert self._process.stdout

@@ -1,11 +1,14 @@
 """`Affinity`, as Serve's request router. It runs in the front process, on a thread of Serve's."""
 
+import time
 import weakref
 from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from gateway.service.cluster.affinity import Affinity
+
+_PATIENCE = 2  # seconds, for the best replica to answer
 
 
 class AffinityRouter(RequestRouter):  # type: ignore[misc]
@@ -30,7 +33,9 @@ class AffinityRouter(RequestRouter):  # type: ignore[misc]
         self._count(pending_request, best)
         self._unsent[request_id] = weakref.ref(pending_request)
         pending_request.routing_context.should_backoff = True
-        return [[replicas[best]], [replicas[key] for key in allowed if key != best]]
+        # Serve may first ask a replica for its queue, and pass it over if the answer takes a tenth of a second.
+        has_waited = time.time() - pending_request.created_at > _PATIENCE
+        return [[replicas[best]], [replicas[key] for key in allowed if key != best and has_waited]]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
         if self._uncount(pending_request.metadata.internal_request_id):  # else it has already ended
