@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 _TARGET_REQUESTS = 16
 _MOST_REQUESTS = 10_000  # on a replica. They had better wait in its engine, where keys take turns.
 _DRAIN_SECONDS = 3600  # for the replies on a replica that is being retired
+
+_one_at_a_time = threading.Lock()  # Serve's functions change cloudpickle's global state
 
 
 class _AsDetail(logging.Handler):
@@ -75,22 +78,10 @@ class Deployment:
 
     def apply(self, scale: Scale) -> None:
         """Also to change the number of replicas. It doesn't wait for them."""
-        deployment = serve.deployment(
-            Replica,
-            name="engine",
-            ray_actor_options={"num_cpus": self._placement.cpus, "num_gpus": self._placement.gpus},
-            max_ongoing_requests=_MOST_REQUESTS,
-            health_check_period_s=1,
-            graceful_shutdown_timeout_s=_DRAIN_SECONDS,
-            logging_config={"enable_access_log": False},
-            request_router_config=RequestRouterConfig(
-                request_router_class=AffinityRouter, request_router_kwargs={"adapter_slots": self._slots}
-            ),
-            **_numbers(scale),
-        ).options(version="1", _internal=True)  # or each change would restart all its replicas
-        target = serve.RunTarget(deployment.bind(code_digest(), self._assignment), self.name, route_prefix=None)
-        [handle] = serve.run_many([target], wait_for_applications_running=False)
-        self._handle = self._handle or handle.options(stream=True)
+        with _one_at_a_time:
+            target = serve.RunTarget(self._application(scale), self.name, route_prefix=None)
+            [handle] = serve.run_many([target], wait_for_applications_running=False)
+            self._handle = self._handle or handle.options(stream=True)
 
     @property
     def exists(self) -> bool:
@@ -98,7 +89,9 @@ class Deployment:
 
     def trouble(self) -> tuple[bool, str]:
         """Whether Serve has given up, and its last word on the replicas."""
-        if not (app := serve.status().applications.get(self.name)):
+        with _one_at_a_time:
+            app = serve.status().applications.get(self.name)
+        if not app:
             return True, "its application has been deleted."
         message = next((each.message for each in app.deployments.values()), "") or app.message
         return app.status == "DEPLOY_FAILED", one_line(Exception(message.strip().rpartition("\n")[2]))
@@ -122,6 +115,22 @@ class Deployment:
         except (ray.exceptions.RayError, serve.exceptions.RayServeException):
             log.debug("%s: no ticket", self.name, exc_info=True)
         return None
+
+    def _application(self, scale: Scale) -> Any:
+        deployment = serve.deployment(
+            Replica,
+            name="engine",
+            ray_actor_options={"num_cpus": self._placement.cpus, "num_gpus": self._placement.gpus},
+            max_ongoing_requests=_MOST_REQUESTS,
+            health_check_period_s=1,
+            graceful_shutdown_timeout_s=_DRAIN_SECONDS,
+            logging_config={"enable_access_log": False},
+            request_router_config=RequestRouterConfig(
+                request_router_class=AffinityRouter, request_router_kwargs={"adapter_slots": self._slots}
+            ),
+            **_numbers(scale),
+        ).options(version="1", _internal=True)  # or each change would restart all its replicas
+        return deployment.bind(code_digest(), self._assignment)
 
 
 def _numbers(scale: Scale) -> dict[str, Any]:
