@@ -13,8 +13,10 @@ R = TypeVar("R", bound=Hashable)
 _BLOCK = 64  # tokens
 _BLOCKS = 512  # of a prompt
 _REMEMBERED_BLOCKS = 16_384  # for each replica
-# For what it holds, a replica may have this many sequences more than the least busy one: a share, and a few.
-_LEEWAY, _SLACK = 1.25, 4
+# For what it holds, a replica may be busier than the least busy one: by a factor, and a few sequences.
+_LEEWAY = 1.25, 4
+# More where the adapter would push another out, which would push out a third when it comes back, and so on.
+_LEEWAY_WHEN_FULL = 2, 12
 
 
 class Hint(Struct, frozen=True):
@@ -33,11 +35,18 @@ class Hint(Struct, frozen=True):
 
 
 class _Recent(OrderedDict[Hashable, None]):
-    def touch(self, keys: Iterable[Hashable], most: int) -> None:
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self._most = most
+
+    def is_full_without(self, key: Hashable) -> bool:
+        return len(self) == self._most and key not in self
+
+    def touch(self, keys: Iterable[Hashable]) -> None:
         for key in keys:
             self[key] = None
             self.move_to_end(key)
-        while len(self) > most:
+        while len(self) > self._most:
             self.popitem(last=False)
 
 
@@ -52,8 +61,10 @@ class Affinity(Generic[R]):
     def choose(self, hint: Hint, loads: Mapping[R, int]) -> R:
         """`loads` has the sequences on each replica that may be chosen."""
         for replica in loads.keys() - self._adapters.keys():
-            self._adapters[replica], self._prefixes[replica] = _Recent(), _Recent()
-        most = min(loads.values()) * _LEEWAY + _SLACK
+            self._adapters[replica], self._prefixes[replica] = _Recent(self._slots), _Recent(_REMEMBERED_BLOCKS)
+        candidates = _within(loads, *_LEEWAY)
+        if hint.adapter and all(self._adapters[each].is_full_without(hint.adapter) for each in candidates):
+            candidates = _within(loads, *_LEEWAY_WHEN_FULL)
 
         def merit(replica: R) -> tuple[bool, int, int, int]:
             adapters, prefixes = self._adapters[replica], self._prefixes[replica]
@@ -61,11 +72,16 @@ class Affinity(Generic[R]):
             shared = sum(prefix in prefixes for prefix in hint.prefixes)
             return not is_new, shared, -len(adapters) if is_new else 0, -loads[replica]
 
-        best = max((replica for replica, load in loads.items() if load <= most), key=merit)
-        self._adapters[best].touch([hint.adapter] if hint.adapter else [], self._slots)
-        self._prefixes[best].touch(reversed(hint.prefixes), _REMEMBERED_BLOCKS)  # a prompt's end is the first to go
+        best = max(candidates, key=merit)
+        self._adapters[best].touch([hint.adapter] if hint.adapter else [])
+        self._prefixes[best].touch(reversed(hint.prefixes))  # a prompt's end is the first to go
         return best
 
     def keep_only(self, replicas: Iterable[R]) -> None:
         for gone in self._adapters.keys() - set(replicas):
             del self._adapters[gone], self._prefixes[gone]
+
+
+def _within(loads: Mapping[R, int], factor: float, slack: int) -> list[R]:
+    most = min(loads.values()) * factor + slack
+    return [replica for replica, load in loads.items() if load <= most]
