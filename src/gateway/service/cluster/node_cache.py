@@ -8,9 +8,10 @@ import os
 import shutil
 import time
 import weakref
+from collections.abc import AsyncGenerator
 from pathlib import Path
 
-from gateway.core.errors import LoadError
+from gateway.core.errors import LoadError, one_line
 from gateway.service.cluster.messages import Address, Bundle, Fetch, File
 from gateway.service.cluster.switchboard import call
 
@@ -95,18 +96,25 @@ class NodeCache:
                     digest.update(chunk)
                     copy.write(chunk)
 
-                with contextlib.suppress(ConnectionError, TimeoutError):
-                    reader, writer = await call(self._front, Fetch(file.digest))
-                    with contextlib.closing(writer):
-                        while chunk := await reader.read(_CHUNK):
-                            await asyncio.to_thread(take, chunk)
+                async with contextlib.aclosing(self._chunks(file)) as chunks:
+                    async for chunk in chunks:
+                        await asyncio.to_thread(take, chunk)
                 if digest.hexdigest() != file.digest:
-                    raise LoadError(f"{file.name} didn't reach a node whole: it has changed, or the connection broke.")
+                    raise LoadError(f"{file.name} didn't reach a node whole: it has changed, or the connection ended.")
                 copy.flush()
                 await asyncio.to_thread(os.fsync, copy.fileno())
             part.replace(path)
         finally:
             part.unlink(missing_ok=True)
+
+    async def _chunks(self, file: File) -> AsyncGenerator[bytes, None]:
+        try:
+            reader, writer = await call(self._front, Fetch(file.digest))
+            with contextlib.closing(writer):
+                while chunk := await reader.read(_CHUNK):
+                    yield chunk
+        except OSError as error:  # the network's, where those of `hold` are the disk's
+            raise LoadError(f"a node can't get {file.name} from the server: {one_line(error)}") from None
 
     def _trim(self, needed: int) -> None:
         found = []
