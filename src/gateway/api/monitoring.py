@@ -96,8 +96,7 @@ def _described(model: AnyModel) -> ModelStatus:
         backend, weights = "sentence-transformers", model.base.info.dtype
     else:
         info, contents = model.base.info, model.adapter.contents if model.adapter else []
-        backend = "lora" if plan.adapter and not info.why_fallback else info.backend
-        weights = info.quantization or info.dtype
+        backend, weights = model.backend, info.quantization or info.dtype
     states = (each.state for each in model.base.engine.statuses())
     return ModelStatus(
         name=plan.name,

@@ -10,10 +10,8 @@ QLORA_NOTE = "the base is not quantized; for an adapter trained with QLoRA, use 
 
 
 def backend(model: ServedModel) -> str:
-    info = model.base.info
-    if info.why_fallback:
-        return f"transformers (the slower fallback: {model.plan.why_fallback or info.why_fallback})"
-    return "lora" if model.plan.adapter else info.backend
+    why = model.base.info.why_fallback
+    return f"{model.backend} (the slower fallback: {model.plan.why_fallback or why})" if why else model.backend
 
 
 def weights(model: ServedModel) -> str:

@@ -93,17 +93,30 @@ def holds_model(folder: Path) -> bool:
 
 
 def why_no_model(folder: Path) -> str:
-    if not os.access(folder, os.R_OK | os.X_OK):
+    if not _is_readable(folder):
         return f"{folder}: this user may not read it. Check its owner and its permissions."
-    inner = list(filter(holds_model, folder.glob("*")))
-    # Of a trainer's checkpoints, the last: checkpoint-1000 comes after checkpoint-500.
-    last = max(inner, key=lambda path: ([*map(int, re.findall(r"\d+", path.name))], path.name), default=None)
+    last = _last_model_inside(folder)
     fix = f"Did you mean {last}?" if last else "Name the folder that save_pretrained() wrote."
     return f"{folder}: it has no {CONFIG} and no {ADAPTER_CONFIG}. {fix}"
 
 
+def may_be_filling(folder: Path) -> bool:
+    """For one that holds no model: whether a copy that is under way could explain it."""
+    return _is_readable(folder) and not _last_model_inside(folder)
+
+
 def default_name(reference: str) -> str:
     return Path(reference).name if Path(reference).is_absolute() else reference
+
+
+def _is_readable(folder: Path) -> bool:
+    return os.access(folder, os.R_OK | os.X_OK)
+
+
+def _last_model_inside(folder: Path) -> Path | None:
+    """Of a trainer's checkpoints, checkpoint-1000 comes after checkpoint-500."""
+    inner = filter(holds_model, folder.glob("*"))
+    return max(inner, key=lambda path: ([*map(int, re.findall(r"\d+", path.name))], path.name), default=None)
 
 
 def _from_argument(argument: str) -> Source:

@@ -34,6 +34,10 @@ class ServedModel:
     created: int = field(default_factory=lambda: int(time.time()))
 
     @property
+    def backend(self) -> str:
+        return "lora" if self.plan.adapter and not self.base.info.why_fallback else self.base.info.backend
+
+    @property
     def vocab_size(self) -> int:
         return (self.adapter or self.base.info).vocab_size
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from gateway.config.discovery import Source, holds_model, scan, why_no_model
+from gateway.config.discovery import Source, holds_model, may_be_filling, scan, why_no_model
 from gateway.config.manifest import Manifest
 from gateway.core.adapter_config import experts_of
 from gateway.core.errors import LoadError
@@ -58,8 +58,8 @@ class Surveyor:
             # A folder that has lost its config for a moment is being replaced, not removed.
             if source in current or source.is_manifest or holds_model(Path(source.reference)):
                 listed.append(source)
-            elif "Name the folder" not in (why := why_no_model(Path(source.reference))):  # else it may be filling
-                passed_over.add(why)
+            elif not may_be_filling(Path(source.reference)):
+                passed_over.add(why_no_model(Path(source.reference)))
         listed.sort(key=lambda source: (source in current, source.is_manifest))
         sources = {source.name: source for source in listed} | fixed
         losers = (source for source in listed if sources[source.name] != source)
@@ -99,10 +99,7 @@ class Surveyor:
         if before != stamp:
             with contextlib.suppress(LoadError):
                 config = read_json(Path(folder, ADAPTER_CONFIG))
-                base, experts = (
-                    base_reference(config),
-                    list(map(str, experts_of(Path(folder), config))),
-                )
+                base, experts = base_reference(config), list(map(str, experts_of(Path(folder), config)))
             self._needs[folder] = stamp, base, experts
         return base, experts
 
