@@ -31,7 +31,7 @@ NAMES = [f"adapter{index:04}" for index in range(1000)]
 RANK, POOL_GB = 16, 0.2
 
 
-def save_adapters(model: str, folder: Path) -> None:
+def save_adapters(model: str, folder: Path, names: list[str] = NAMES) -> None:
     config = AutoConfig.from_pretrained(model)
     hidden = config.hidden_size
     outputs = {"q_proj": hidden, "v_proj": hidden * config.num_key_value_heads // config.num_attention_heads}
@@ -42,7 +42,7 @@ def save_adapters(model: str, folder: Path) -> None:
         for factor, shape in (("A", (RANK, hidden)), ("B", (size, RANK)))
     }
     lora = LoraConfig(r=RANK, target_modules=list(outputs), task_type="CAUSAL_LM", base_model_name_or_path=model)
-    for name in NAMES:
+    for name in names:
         lora.save_pretrained(folder / name)
         tensors = {key: (torch.randn(shape) / 50).bfloat16() for key, shape in shapes.items()}
         save_file(tensors, folder / name / "adapter_model.safetensors")

@@ -19,19 +19,17 @@ from dataclasses import replace
 
 import assets
 import machine
-from servers import GATEWAY, Server, cpu_name, note, serving, starting
+from servers import GATEWAY, Row, Server, cpu_name, note, print_verdicts, serving, starting
 
 from gateway.bench.client import Client
 from gateway.bench.load import measure
-from gateway.bench.stream import BenchError, Reply
+from gateway.bench.stream import Reply
 from gateway.bench.workloads import BATCH, SINGLE
 from gateway.cli.bench import count_up_to
 
 PARTS = ["start", "context", "clients"]
 START_S = 8
 SLACK = 1.1  # for noise, over the time per token that the bytes explain
-
-Row = tuple[str, str, str, bool]  # the measure, the figure, the target, and whether it is met
 
 
 def _healthy(port: int) -> bool:
@@ -124,16 +122,9 @@ def main() -> int:
     parser.add_argument("--context", type=count_up_to(10**5), default=400, metavar="TOKENS", help="the shorter (400)")
     parser.add_argument("--kernels", choices=machine.LEVELS, default="auto")
     assets.add_arguments(parser)
-    given, all_met = parser.parse_args(), True
+    given = parser.parse_args()
     print(f"{given.model} on {machine.cores()} cores of {cpu_name()}, median of {given.runs}\n")
-    print("| Measure | Figure | Target | Verdict |\n|---|---|---|---|", flush=True)
-    try:
-        for *cells, met in rows(given):
-            print(f"| {' | '.join(cells)} | {'met' if met else 'missed'} |", flush=True)
-            all_met &= met
-    except BenchError as error:
-        raise SystemExit(f"error: {error}") from None
-    return 0 if all_met else 1
+    return print_verdicts(rows(given))
 
 
 if __name__ == "__main__":

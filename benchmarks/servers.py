@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +14,12 @@ import psutil
 
 from gateway.bench.client import Client
 from gateway.bench.load import measure, warm_up
+from gateway.bench.stream import BenchError
 from gateway.bench.workloads import Workload
 
 GATEWAY = ["-m", "gateway", "serve", "--port", "0", "--device", "cpu"]
+
+Row = tuple[str, str, str, bool]  # the measure, the figure, the target if any, and whether it is met
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,25 @@ class Server:
         return sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
 
 
+def print_verdicts(rows: Iterable[Row]) -> int:
+    """As a Markdown table. Returns the exit status."""
+    print("| Measure | Figure | Target | Verdict |\n|---|---|---|---|", flush=True)
+    all_met = True
+    try:
+        for measured, figure, target, met in rows:
+            print(f"| {measured} | {figure} | {target} | {target and ('met' if met else 'missed')} |", flush=True)
+            all_met &= met
+    except BenchError as error:
+        raise SystemExit(f"error: {error}") from None
+    return 0 if all_met else 1
+
+
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
 @contextmanager
-def starting(arguments: list[str]) -> Iterator[Callable[[], Server]]:
+def starting(arguments: list[str], **variables: str) -> Iterator[Callable[[], Server]]:
     """Gives at once a function that waits for the server, so that several can load together."""
     # No flag and no key may come from the caller's environment.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("GATEWAY_")}
@@ -54,7 +70,7 @@ def starting(arguments: list[str]) -> Iterator[Callable[[], Server]]:
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
-            env=inherited | {"GATEWAY_STATE": state},
+            env=inherited | {"GATEWAY_STATE": state} | variables,
         ) as process,
     ):
 
@@ -72,8 +88,8 @@ def starting(arguments: list[str]) -> Iterator[Callable[[], Server]]:
 
 
 @contextmanager
-def serving(arguments: list[str], models: list[str]) -> Iterator[Server]:
-    with starting(arguments) as wait:
+def serving(arguments: list[str], models: list[str], **variables: str) -> Iterator[Server]:
+    with starting(arguments, **variables) as wait:
         server = wait()
         warm_up(Client(server.url), models)
         yield server
