@@ -18,6 +18,7 @@ from gateway.cli import console, report
 from gateway.cli.http import HttpServer, listen
 from gateway.cli.state import state_directory
 from gateway.config.settings import Access, Settings
+from gateway.service import garbage
 from gateway.service.live import LiveModels
 from gateway.service.metrics import Metrics
 from gateway.service.model import AnyModel
@@ -55,9 +56,13 @@ async def _serve(settings: Settings, given: argparse.Namespace, listener: socket
         registry, live, state, Quotas(given.max_queue), Metrics(settings.hardware.adapter_slots), access
     )
 
+    def on_start() -> None:
+        garbage.freeze()
+        _announce(registry, listener, state.keyring.has_keys)
+
     async def load() -> None:
         try:
-            await live.run(on_start=lambda: _announce(registry, listener, state.keyring.has_keys))
+            await live.run(on_start)
         except Exception:
             server.should_exit = True
             raise

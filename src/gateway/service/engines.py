@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import weakref
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
@@ -10,6 +9,7 @@ from typing import Protocol
 
 from gateway.core.errors import NoMemory
 from gateway.core.specs import BaseSpec
+from gateway.service import garbage
 from gateway.service.engine import Engine
 from gateway.service.model import Base, Embedder
 from gateway.service.plan import Plan
@@ -92,7 +92,7 @@ class Engines:
     def end_spare(self, needed: Collection[Base | Embedder]) -> None:
         """One that is idle and still there is held by a cycle of references, such as an exception's."""
         if any(base not in needed and base.engine.idle for base in self._running.values()):
-            gc.collect()
+            garbage.collect_all()
 
     async def close(self) -> None:
         await self._launcher.close()
