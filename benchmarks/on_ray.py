@@ -76,13 +76,16 @@ def overhead(model: str, runs: int) -> Iterator[Row]:
 
 
 def replicas(model: str, runs: int) -> Iterator[Row]:
-    load, rates = Workload(clients=64, requests=192, words=24, new_tokens=64), []
+    """A replica has 16 places. With 64 clients only one replica has a queue, which hides the time between requests."""
+    loads, rates = [Workload(clients=each, requests=3 * each, words=24, new_tokens=64) for each in (64, 128)], []
     for count in (1, 4):
         with server_with(model, count, **sleeping(model, 16, 0.025)) as server:
-            rates.append(median(server.output_rate(["base"], load) for _ in range(runs)))
-            note(f"{count}: {rates[-1]:.0f} tokens/s; sequences {counts(server, SEQUENCES)}")
-    figure = f"{rates[1] / rates[0]:.2f}x ({rates[1]:.0f} and {rates[0]:.0f} tokens/s)"
-    yield "4 replicas beside 1, with a runner that only sleeps", figure, "3.5x", rates[1] / rates[0] >= 3.5
+            rounds = [[round(server.output_rate(["base"], load)) for _ in range(runs)] for load in loads]
+            note(f"{count}: {rounds} tokens/s; sequences {counts(server, SEQUENCES)}")
+        rates.append(list(map(median, rounds)))
+    for load, one, four in zip(loads, *rates, strict=True):
+        figure = f"{four / one:.2f}x ({four:.0f} and {one:.0f} tokens/s)"
+        yield f"4 replicas beside 1, {load.clients} clients (a sleeping runner)", figure, "3.5x", four / one >= 3.5
 
 
 def adapters(model: str, runs: int) -> Iterator[Row]:
