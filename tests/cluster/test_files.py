@@ -174,3 +174,8 @@ def test_with_rays_tls_both_ends_need_its_certificates(connected, spec, tmp_path
         assert depot.sent == len(bundle.files)
 
     connected(test)
+
+
+def test_a_node_address_that_is_not_this_machines():
+    with pytest.raises(LoadError, match="Make this machine a node"):
+        uvloop.run(Switchboard(Depot(), on_join=None).open("192.0.2.1"))  # it only tries to bind

@@ -30,7 +30,7 @@ async def check_unchanged(spec: BaseSpec) -> None:
 
 @dataclass(frozen=True)
 class Original:
-    """A `Recipe`."""
+    """Also the `Recipe` of a `Supervisor`."""
 
     spec: BaseSpec
     settings: Settings

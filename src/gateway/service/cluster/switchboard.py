@@ -14,6 +14,7 @@ import ssl
 from collections.abc import Awaitable, Callable
 
 from gateway.core import channel
+from gateway.core.errors import LoadError
 from gateway.service.cluster import messages
 from gateway.service.cluster.depot import Depot
 from gateway.service.cluster.messages import Address, Fetch, Join
@@ -37,7 +38,14 @@ class Switchboard:
         self._calls: set[asyncio.Task[None]] = set()
 
     async def open(self, host: str) -> Address:
-        self._server = await asyncio.start_server(self._accept, host, 0, ssl=_tls(ssl.Purpose.CLIENT_AUTH))
+        tls = _tls(ssl.Purpose.CLIENT_AUTH)
+        try:
+            self._server = await asyncio.start_server(self._accept, host, 0, ssl=tls)
+        except OSError as error:
+            raise LoadError(
+                f"Ray takes this machine for its node {host}, but no port can be opened there: {error.strerror}. "
+                "Make this machine a node of the cluster, with `ray start --address`."
+            ) from None
         return Address(host, self._server.sockets[0].getsockname()[1], self._secret)
 
     async def close(self) -> None:
