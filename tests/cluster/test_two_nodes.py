@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -120,9 +121,12 @@ def test_a_disconnect_frees_the_sequence_on_its_replica(server, cluster, stream)
 
 
 def test_clients_that_leave_at_once_leave_no_load_behind(server):
-    for _ in range(60):
-        unread(server, "", model="base", n=8).close()
+    sequences = gains(server, SEQUENCES)
+    for index in range(120):  # so that they leave before, during and after their routing
+        with unread(server, "", model="base", n=8):
+            time.sleep(index % 30 * (index // 30 + 1) / 2000)
     wait_until(lambda: is_idle(server))
+    assert 0 < sum(sequences()) < 120 * 8
     test_requests_that_come_together_are_spread(server)
 
 
@@ -204,7 +208,9 @@ def test_before_its_first_token_a_request_is_retried_and_after_it_fails_in_band(
 def test_a_request_that_loses_two_replicas_gets_no_third(server, cluster):
     engines, sequences = cluster.engines, gains(server, SEQUENCES)
     with crowding(server):  # where the next request will go too
-        first, second = sorted(engines, key=lambda engine: -engine.cpu_percent(0.5))
+        before = {engine: engine.cpu_times().user for engine in engines}
+        wait_until(lambda: any(engine.cpu_times().user > before[engine] + 0.5 for engine in engines))
+        first, second = sorted(engines, key=lambda engine: before[engine] - engine.cpu_times().user)
     for engine in engines:
         engine.suspend()
     with ThreadPoolExecutor(1) as client:

@@ -18,7 +18,7 @@ from gateway.core.errors import LoadError, one_line
 from gateway.core.specs import EmbedderInfo, EngineStatus
 from gateway.service.cluster import messages
 from gateway.service.cluster.depot import Depot
-from gateway.service.cluster.messages import Admit, Ended, Join, Provide, Provided, Release
+from gateway.service.cluster.messages import Admit, Ended, Join, Provide, Provided, Release, Routable
 from gateway.service.cluster.placement import Placement
 from gateway.service.engine import seconds_until
 from gateway.service.engine_link import RESTARTING, EngineLink
@@ -36,21 +36,22 @@ class ReplicaLink(EngineLink):
     def __init__(self, name: str, number: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         super().__init__(f"{name} (replica {number})", reader, writer)
         self.number = number
-        self.is_admitted = self.is_retired = False
+        self.is_routable = self.is_retired = False
         self._cause = channel.Failed("its replica has died, or its node is out of reach.")
 
     async def provide(self, order: Provide) -> Provided:
         return await self._ask(order, Provided)
 
     def admit(self) -> None:
-        self.is_admitted = True
         self._send(Admit())
 
     def release(self, ticket: int) -> None:
         self._send(Release(ticket))
 
     def _take(self, report: channel.Message) -> None:
-        if not isinstance(report, Ended):
+        if isinstance(report, Routable):
+            self.is_routable = True
+        elif not isinstance(report, Ended):
             super()._take(report)
         elif report.cause:
             self._cause = report.cause
@@ -86,7 +87,7 @@ class Fleet:
 
     @property
     def serving(self) -> list[ReplicaLink]:
-        return [link for link in self.links.values() if link.is_admitted and not link.stopped]
+        return [link for link in self.links.values() if link.is_routable and not link.stopped]
 
     def retry_after(self) -> int:
         return 1 if self.serving else seconds_until(self._lost_at + self._load_seconds)
@@ -94,7 +95,7 @@ class Fleet:
     def statuses(self, least: int) -> list[EngineStatus]:
         """A replica takes the lowest free number, so the series of a lost one goes on with its successor."""
         found = {link.number: link.status() for link in self.serving}
-        coming = [link.number for link in self.links.values() if not link.is_admitted]
+        coming = [link.number for link in self.links.values() if not link.is_routable]
         free = (number for number in itertools.count() if number not in found and number not in coming)
         missing = list(itertools.islice(free, max(least - len(found) - len(coming), 0)))
         is_short = len(found) < least

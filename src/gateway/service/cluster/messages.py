@@ -1,7 +1,8 @@
 """What a replica and the front process say to each other, beside the engine's own channel.
 
 A replica opens a connection with Join, gets a Provide and answers Provided. From then on it relays the engine's
-channel, out of which it takes Admit and Release, and into which it puts Ended. For a file it opens another, with Fetch.
+channel, out of which it takes Admit and Release, and into which it puts Routable and Ended. For a file it opens
+another, with Fetch.
 """
 
 import functools
@@ -77,6 +78,10 @@ class Admit(channel.Message):
     """Its engine is ready, so Serve may route to it."""
 
 
+class Routable(channel.Message):
+    """Serve now does."""
+
+
 class Release(channel.Message):
     ticket: int
 
@@ -94,7 +99,9 @@ class Ticket(Struct, frozen=True):
 
 openings: msgspec.msgpack.Decoder[Join | Fetch] = msgspec.msgpack.Decoder(Join | Fetch)
 orders: msgspec.msgpack.Decoder[channel.Message] = msgspec.msgpack.Decoder(channel.Command | Provide | Admit | Release)
-reports: msgspec.msgpack.Decoder[channel.Message] = msgspec.msgpack.Decoder(channel.Report | Provided | Ended)
+reports: msgspec.msgpack.Decoder[channel.Message] = msgspec.msgpack.Decoder(
+    channel.Report | Provided | Routable | Ended
+)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ipaddress
+import itertools
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -20,7 +21,18 @@ from gateway.service.cluster import messages
 from gateway.service.cluster.affinity import Hint
 from gateway.service.cluster.jobs import delete_orphans
 from gateway.service.cluster.local_ray import USERS_HOME
-from gateway.service.cluster.messages import Admit, Assignment, Bundle, Ended, Join, Provide, Provided, Release, Ticket
+from gateway.service.cluster.messages import (
+    Admit,
+    Assignment,
+    Bundle,
+    Ended,
+    Join,
+    Provide,
+    Provided,
+    Release,
+    Routable,
+    Ticket,
+)
 from gateway.service.cluster.node_cache import Hold, NodeCache, cache_directory
 from gateway.service.cluster.switchboard import call
 from gateway.service.engine_link import read_frame
@@ -45,7 +57,7 @@ class Replica:
         )
         self._tickets: dict[int, asyncio.Event] = {}
         self._holds: list[Hold] = []
-        self._admitted, self._is_retired = asyncio.Event(), False
+        self._admitted, self._is_retired, self._checks = asyncio.Event(), False, itertools.count(1)
 
         node = ray.get_runtime_context().get_node_id()
         cpus = next(each["Resources"].get("CPU", 1) for each in ray.nodes() if each["NodeID"] == node)
@@ -72,6 +84,11 @@ class Replica:
         finally:
             del self._tickets[ticket]
             holds.clear()
+
+    async def check_health(self) -> None:
+        """Serve's first check is part of our start. Its second comes once it has told the routers of us."""
+        if next(self._checks) == 2:
+            self._send(Routable())
 
     async def __del__(self) -> None:
         """Serve awaits this once the replica has drained."""
