@@ -81,6 +81,18 @@ def test_the_replicas_of_a_node_fetch_a_base_once(connected, base):
     connected(test)
 
 
+def test_a_base_whose_template_was_edited_can_still_be_fetched(connected, zoo, base):
+    async def test(depot, cache):
+        spec = BaseSpec(path=str(folder := zoo.copy(base)), stamp=model_stamp(folder))
+        for text in ("one", "another"):
+            (folder / "chat_template.jinja").write_text(text)
+            async with depot.offer(spec) as bundle:
+                copy = (await cache().hold(bundle)).directory / bundle.folder
+            assert (copy / "chat_template.jinja").read_text() == text
+
+    connected(test)
+
+
 def test_a_copy_that_was_cut_short_is_fetched_again(connected, spec, adapter):
     async def test(depot, cache):
         async with depot.offer(spec) as bundle:

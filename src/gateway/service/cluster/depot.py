@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gateway.core.adapter_config import adapter_files
 from gateway.core.errors import LoadError
-from gateway.core.files import file_digest, model_files, model_stamp
+from gateway.core.files import file_digest, model_files, model_stamp, stamp_of
 from gateway.core.specs import AdapterSpec, BaseSpec
 from gateway.service.adapter_store import is_intact
 from gateway.service.background import in_background
@@ -21,7 +21,7 @@ _REMEMBERED = 8192  # bundles
 
 class Depot:
     def __init__(self) -> None:
-        self._bundles: OrderedDict[AdapterSpec | BaseSpec, asyncio.Task[Bundle]] = OrderedDict()
+        self._bundles: OrderedDict[tuple[AdapterSpec | BaseSpec, str], asyncio.Task[Bundle]] = OrderedDict()
         self._offered: dict[str, list[Path]] = {}  # a file may have several copies, and each may soon be gone
 
     @contextlib.asynccontextmanager
@@ -47,16 +47,25 @@ class Depot:
                     await writer.drain()
 
     async def _bundle(self, spec: AdapterSpec | BaseSpec) -> Bundle:
-        if spec not in self._bundles:
-            self._bundles[spec] = asyncio.create_task(in_background(lambda: _describe(spec)))
+        key = spec, await in_background(lambda: _whole_stamp(spec)) if isinstance(spec, BaseSpec) else ""
+        if key not in self._bundles:
+            self._bundles[key] = asyncio.create_task(in_background(lambda: _describe(spec)))
             if len(self._bundles) > _REMEMBERED:
                 self._bundles.popitem(last=False)
-        self._bundles.move_to_end(spec)
+        self._bundles.move_to_end(key)
         try:
-            return await asyncio.shield(self._bundles[spec])
+            return await asyncio.shield(self._bundles[key])
         except LoadError:
-            self._bundles.pop(spec, None)
+            self._bundles.pop(key, None)
             raise
+
+
+def _whole_stamp(base: BaseSpec) -> str:
+    """Its own stamp leaves out files such as the template, which may be edited while its engine runs on."""
+    try:
+        return stamp_of(model_files(Path(base.path)))
+    except OSError:
+        return ""
 
 
 def _describe(spec: AdapterSpec | BaseSpec) -> Bundle:
