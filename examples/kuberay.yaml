@@ -17,6 +17,7 @@ spec:
             image: registry.example.com/gateway:ray
             env:
               - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+              - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
             resources:
               limits: {cpu: "2", memory: 8Gi}
   workerGroupSpecs:

@@ -54,6 +54,39 @@ def test_replicas_follow_the_load_down_to_none_and_up_again(cluster, manifest):
     wait_until(lambda: not cluster.engines and not cluster.applications())
 
 
+def test_raising_the_ceiling_retires_no_replica(cluster, manifest):
+    with cluster.serving(manifest("replicas = 2"), "--threads", 1) as server:
+        manifest("max_replicas = 3")
+        with pytest.raises(AssertionError, match="never"):
+            wait_until(lambda: metric(server, "gateway_engine_up") != 2, 10)
+        assert server.log.count("base: merged") == 2
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    wait_until(lambda: not cluster.engines and not cluster.applications())
+
+
+def test_a_base_keeps_its_scale_whichever_of_its_models_comes_first(cluster, zoo, base, tmp_path):
+    def served():
+        return [server.log.count(f"{name}: {backend}") for name, backend in (("a", "lora"), ("z", "merged"))]
+
+    own = zoo.copy(base)
+    with cluster.serving("--adapters", tmp_path, "--threads", 1) as server:
+        (tmp_path / "z.toml").write_text(f"model = {json.dumps(str(own))}\n[scale]\ncpus = 0.5")
+        (tmp_path / "a.toml").write_text(
+            f"model = {json.dumps(str(own))}\nadapter = {json.dumps(str(zoo.adapter(base)))}"
+        )
+        wait_until(lambda: served() == [1, 1], 120)
+        (own / "model.safetensors").touch()
+        wait_until(lambda: served() == [2, 2], 120)
+        wait_until(lambda: len(cluster.engines) == 1)
+        assert "warning" not in server.log
+        (tmp_path / "z.toml").unlink()
+        wait_until(lambda: "keep cpus = 0.5 and gpus = 0 until" in server.log)
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    wait_until(lambda: not cluster.engines and not cluster.applications())
+
+
 def test_a_killed_server_leaves_nothing_on_the_cluster(cluster, manifest):
     with cluster.serving(manifest("replicas = 1")) as server:
         [name] = cluster.applications()
@@ -67,8 +100,29 @@ def test_it_serves_with_the_replicas_that_have_a_place(cluster, manifest):
         assert "1 of 3 replicas, each with cpus = 2 and gpus = 0, have not started yet" in server.log
         assert metric(server, "gateway_engine_up") == 2
         assert server.reply("completions", prompt="a", max_tokens=1)
+        manifest("replicas = 4\ncpus = 2")
+        wait_until(lambda: "a replica has not started. Serve says" in server.log, 120)
         server.process.terminate()
         assert server.process.wait(60) == 0
+
+
+def test_a_later_base_with_no_place_is_waited_for_once(cluster, base, zoo, tmp_path):
+    def errors():
+        return server.http.get("/status").json()["errors"]
+
+    (tmp_path / "sitecustomize.py").write_text(
+        "from gateway.service.cluster import launcher\nlauncher._LIVE_PATIENCE = 3\n"
+    )
+    (directory := tmp_path / "adapters").mkdir()
+    text = f"adapter = {json.dumps(str(zoo.adapter(base)))}\n[scale]\ncpus = 3"
+    with cluster.serving("--adapters", directory, PYTHONPATH=str(tmp_path)) as server:
+        for index in range(40):  # 3 s for each would be too long
+            (directory / f"m{index}.toml").write_text(text)
+        wait_until(lambda: len(errors()) == 40)
+        assert all("no node has room for llama, with cpus = 3" in reason for reason in errors().values())
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    wait_until(lambda: not cluster.applications())
 
 
 def test_a_base_that_cant_load_ends_the_command_with_the_reason(cluster, manifest, zoo, base):

@@ -73,6 +73,19 @@ def test_ctrl_c_while_it_starts_leaves_nothing(base, moment):
     wait_until(lambda: not any(map(is_alive, processes)) and not directory.exists())
 
 
+def test_more_replicas_than_fit_are_refused_live_and_a_dead_ray_ends_the_server(base, tmp_path):
+    (manifest := tmp_path / "m.toml").write_text(f"model = {json.dumps(str(base))}\n[scale]\ncpus = 1\n")
+    with serving("--ray", manifest) as server:
+        manifest.write_text(manifest.read_text() + "replicas = 1000")
+        wait_until(lambda: "need 1000 CPUs" in server.http.get("/status").json()["errors"].get("m", ""))
+        assert server.reply("completions", prompt="a", max_tokens=1)
+        processes = family(server.process)
+        next(child for child in processes if child.name() == "raylet").kill()
+        assert server.process.wait(120) == 1
+        assert "error: Ray's node on this machine has died" in server.log
+    wait_until(lambda: not any(map(is_alive, processes)))
+
+
 def test_replicas_that_this_machine_cant_hold(base, tmp_path):
     (tmp_path / "big.toml").write_text(f"model = {json.dumps(str(base))}\n[scale]\nreplicas = 3\ncpus = 1000")
     result = run("serve", "--port", 0, "--ray", tmp_path / "big.toml")

@@ -11,6 +11,7 @@ import resource
 import shlex
 import signal
 import socket
+from collections.abc import Coroutine
 
 from gateway.api.app import create_app
 from gateway.api.services import Services
@@ -59,26 +60,32 @@ async def _serve(settings: Settings, given: argparse.Namespace, listener: socket
     def on_start() -> None:
         garbage.freeze()
         _announce(registry, listener, state.keyring.has_keys)
+        keep(registry.engines.watch())
 
-    async def load() -> None:
-        try:
-            await live.run(on_start)
-        except Exception:
+    def keep(work: Coroutine[None, None, None]) -> None:
+        tasks.append(task := asyncio.create_task(work))
+        task.add_done_callback(on_done)
+
+    def on_done(task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            failures.append(error)
             server.should_exit = True
-            raise
 
     async def end_requests() -> None:
-        loading.cancel()
+        for task in tasks:
+            task.cancel()
         await registry.close()
 
     server = HttpServer(create_app(services), given.send_timeout, given.drain_timeout, end_requests)
-    loading = asyncio.create_task(load())
+    tasks: list[asyncio.Task[None]] = []
+    failures: list[BaseException] = []
+    keep(live.run(on_start))
     try:
         await server.serve([listener])
-        if loading.done() and not loading.cancelled():
-            loading.result()
     finally:
         await end_requests()
+    if failures:
+        raise failures[0]
     return 130 if signal.SIGINT in server.signals else 0
 
 

@@ -44,6 +44,9 @@ class Launcher(Protocol):
     def follow(self, plans: list[Plan]) -> None:
         """These are all that is served now. Their bases are to have as many replicas as they ask for."""
 
+    async def watch(self) -> None:
+        """After `open`. Raises LoadError when only a restart of the server can help; else it may return, or not."""
+
     async def close(self) -> None:
         """Ends all its engines, and those that are starting."""
 
@@ -84,6 +87,9 @@ class Engines:
 
     def follow(self, plans: list[Plan]) -> None:
         self._launcher.follow(plans)
+
+    async def watch(self) -> None:
+        await self._launcher.watch()
 
     @property
     def count(self) -> int:

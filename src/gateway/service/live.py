@@ -156,6 +156,8 @@ class LiveModels:
     def _compare(self, found: dict[str, Sighting], tasks: asyncio.TaskGroup) -> bool:
         """Acts on what has looked the same twice. Returns whether anything has yet to settle."""
         unsettled, now = False, time.monotonic()
+        # The first model on a base starts its engine, so one that says how to place it goes before the others.
+        led = {seen.base for name, seen in found.items() if seen.has_scale and self._is_due(name, seen)}
         for name, seen in found.items():
             entry = self._entries.get(name)
             if entry is None or entry.seen != seen:
@@ -164,6 +166,8 @@ class LiveModels:
                 self._registry.errors.pop(name, None)
             elif entry.blocked is Postponed and now >= entry.retry_at:
                 entry.tried = entry.blocked = None
+            elif seen.base in led and not seen.has_scale:
+                unsettled = True
             elif entry.tried != seen and not seen.being_copied and not entry.lock.locked():
                 entry.tried, unsettled = seen, True
                 tasks.create_task(self._load(name, entry))
@@ -180,6 +184,10 @@ class LiveModels:
         if not changing and all(entry.tried == entry.seen for entry in self._entries.values()):
             self._registry.settle()
         return unsettled
+
+    def _is_due(self, name: str, seen: Sighting) -> bool:
+        entry = self._entries.get(name)
+        return not entry or entry.tried != seen or entry.lock.locked()
 
     def _remove(self, name: str) -> None:
         del self._entries[name]

@@ -51,6 +51,9 @@ class LocalLauncher:
     def follow(self, plans: list[Plan]) -> None:
         pass
 
+    async def watch(self) -> None:
+        pass
+
     async def close(self) -> None:
         engines = [tenant for tenant in self._residency.tenants if isinstance(tenant, Supervisor)]
         await asyncio.gather(*(engine.close() for engine in engines))

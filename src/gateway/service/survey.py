@@ -37,6 +37,8 @@ class Sighting:
     source: Source
     stamps: tuple[str, ...]  # of all the local files that its model is made of
     being_copied: bool = field(compare=False)
+    base: str = field(compare=False)  # as it is named
+    has_scale: bool = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ class Surveyor:
         own = [
             stamp(reference) for reference in (source.reference, folder, base, manifest.template, *experts) if reference
         ]
-        return Sighting(source, tuple(each.files for each in own), any(each.being_copied for each in own))
+        is_copying = any(each.being_copied for each in own)
+        return Sighting(source, tuple(each.files for each in own), is_copying, base or folder, bool(manifest.scale))
 
     def _manifest(self, source: Source) -> Manifest | None:
         """While it is broken, what it said before; so the folders that it named stay its own."""

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PATIENCE = 600  # seconds that a request waits for a replica, which may have to be started
+_LOOK = 10  # seconds between questions to Serve
 _PAUSE = 0.1  # seconds, while Serve still lists a replica that has died
 
 
@@ -53,6 +54,7 @@ class RayEngine:
         self._submissions: dict[int, _Submission] = {}  # by request
         self._waits: dict[asyncio.Timeout, int] = {}  # for tickets, with their sequences
         self._visits = 0
+        self.excuse = ""  # Serve's, for a missing replica, once it has been logged
         self._changed = asyncio.Event()
         self.life = asyncio.create_task(self._live())
         fleet.on_failure = self._on_failure
@@ -131,10 +133,27 @@ class RayEngine:
                 except Exception as error:
                     log.debug("deploying %s failed", self.name, exc_info=True)
                     self.fleet.fail(LoadError(f"Ray Serve refuses {self.name}: {one_line(error)}"))
-                await self._changed.wait()
+                await self._report_until_changed()
         finally:
             with contextlib.suppress(Exception):  # the next server to start deletes what is left
                 await in_background(self.deployment.delete)
+
+    async def _report_until_changed(self) -> None:
+        """A replica that has no place, or fails before it calls in, is known only to Serve."""
+        before = ""
+        while not self._changed.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _LOOK)
+                return
+            word = ""
+            if self.fleet.original and len(self.fleet.links) == len(self.fleet.serving):
+                with contextlib.suppress(Exception):
+                    _, word = await in_background(self.deployment.trouble)
+            if word == before != self.excuse:
+                self.excuse = word
+                if word:
+                    log.warning("%s: a replica has not started. Serve says: %s", self.name, word)
+            before = word
 
     async def _run(self, submission: _Submission, hint: Hint) -> None:
         async def generate(link: ReplicaLink, copy: AdapterSpec | None) -> None:
@@ -241,7 +260,7 @@ class RayEngine:
     def _refusal(self) -> EngineStopped:
         if self.fleet.is_closed:
             return EngineStopped(SHUTTING_DOWN)
-        failure = self.fleet.failure
+        failure = self.fleet.failure or self.excuse
         why = f"The engine of {self.name} is down: {failure}" if failure else RESTARTING.format(self.name)
         return EngineDown(why, self.fleet.retry_after())
 

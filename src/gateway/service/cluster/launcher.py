@@ -9,11 +9,14 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
 
 from gateway.config.manifest import Scale
 from gateway.config.settings import LOCAL_RAY, Settings
 from gateway.core.errors import LoadError, NoMemory, one_line
+from gateway.core.specs import BaseSpec
 from gateway.service.background import in_background
 from gateway.service.cluster.depot import Depot
 from gateway.service.cluster.engine import RayEngine
@@ -32,16 +35,27 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_INSTALL = '--ray needs Ray Serve, which is not installed. In the clone, run: pip install ".[ray]"'
+_INSTALL = (
+    '--ray needs Ray Serve, which is not installed. In the clone, run scripts/install ray, or pip install ".[ray]"'
+)
 _POLL = 0.1  # seconds
 _ARRIVAL = 30  # seconds, after which a replica that hasn't called in is taken to have no place yet
 _PATIENCE = 1800  # seconds for the first, whose machine may have to be started
+_LIVE_PATIENCE = 600  # the same, for a base that comes later: other new bases wait behind it
+_LOOK = 5  # seconds between looks at our own node
 _EXIT_SECONDS = 10
+
+
+class _NoPlace(NamedTuple):
+    attempt: object
+    reason: str
+    until: float
 
 
 class RayLauncher:
     _cluster: "Cluster"
     _front: Address
+    _capacity: Capacity  # at the latest start
 
     def __init__(self, settings: Settings, show_progress: ShowProgress) -> None:
         if settings.max_loaded or settings.idle_unload:
@@ -55,6 +69,9 @@ class RayLauncher:
         self._depot, self._numbers = Depot(), itertools.count()
         self._switchboard = Switchboard(self._depot, self._on_join)
         self._engines: set[RayEngine] = set()  # until their deployments are deleted
+        self._scales: dict[BaseSpec, Scale] = {}  # of what is served, by `_any_version`
+        self._patience = _PATIENCE
+        self._no_place: _NoPlace | None = None
         self._closing = contextlib.AsyncExitStack()
 
     @property
@@ -86,17 +103,29 @@ class RayLauncher:
                     f"the replicas of {engine.name} run with {placement}, and only their number can change now. "
                     "To change cpus or gpus under [scale], restart the server."
                 )
+        demands = [
+            (own.fleet.recipe.placement, scales.get(own.fleet.recipe.plan.base, own.scale)) for own in self._running
+        ]
+        if self._settings.ray == LOCAL_RAY and demands and scales:
+            check_room(demands, self._capacity)
 
     async def expect_one(self) -> None:
         pass
 
     async def start(self, plans: list[Plan]) -> Running:
-        recipes = self._recipes(plans, await in_background(self._cluster.capacity))
+        self._capacity = await in_background(self._cluster.capacity)
+        recipes = self._recipes(plans, self._capacity)
+        # The adapters on a base that has just found no place would each wait as long again.
+        attempt = [(own.plan.base, own.placement) for own in recipes], self._capacity, set(self._running)
+        if self._no_place and self._no_place.attempt == attempt and time.monotonic() < self._no_place.until:
+            raise NoMemory(self._no_place.reason)
         engines = [self._deploy(recipe) for recipe in recipes]
-        waits = [asyncio.create_task(_until_up(engine)) for engine in engines]
+        waits = [asyncio.create_task(_until_up(engine, self._patience)) for engine in engines]
         try:
             originals = await asyncio.gather(*waits)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, NoMemory):
+                self._no_place = _NoPlace(attempt, str(error), time.monotonic() + _ARRIVAL)
             for engine, wait in zip(engines, waits, strict=True):
                 wait.cancel()
                 engine.kill()
@@ -105,9 +134,18 @@ class RayLauncher:
 
     def follow(self, plans: list[Plan]) -> None:
         bases, scales = {plan.base for plan in plans}, scales_of(plans)
+        self._scales, self._patience = {_any_version(base): own for base, own in scales.items()}, _LIVE_PATIENCE
         for engine in self._running:
-            if (base := engine.fleet.recipe.plan.base) in bases:
-                engine.rescale(scales.get(base, Scale()))
+            plan, first, placement, *_ = engine.fleet.recipe
+            if plan.base in bases and (scale := self._scale_of(plan.base, scales)) != engine.scale:
+                engine.rescale(scale)
+                if (scale.cpus, scale.gpus) != (first.cpus, first.gpus):
+                    log.info("%s: its replicas keep %s until the server restarts", engine.name, placement)
+
+    async def watch(self) -> None:
+        while not await in_background(self._cluster.has_lost_our_node):  # noqa: ASYNC110
+            await asyncio.sleep(_LOOK)
+        raise LoadError("Ray's node on this machine has died. Ray's logs say why. Start it again, and then the server.")
 
     async def close(self) -> None:
         for engine in self._engines:
@@ -120,9 +158,13 @@ class RayLauncher:
     def _running(self) -> list[RayEngine]:
         return [engine for engine in self._engines if not engine.fleet.is_closed]
 
+    def _scale_of(self, base: BaseSpec, scales: dict[BaseSpec, Scale]) -> Scale:
+        """When a base's files change, its models move to a new engine one by one, and one of them has its [scale]."""
+        return scales.get(base) or self._scales.get(_any_version(base), Scale())
+
     def _recipes(self, plans: list[Plan], capacity: Capacity) -> list[Recipe]:
         settings, scales = self._settings, scales_of(plans)
-        wanted = {plan.base: (plan, scales.get(plan.base, Scale())) for plan in plans}.values()
+        wanted = {plan.base: (plan, self._scale_of(plan.base, scales)) for plan in plans}.values()
         placed = [
             (plan, scale, Placement.of(plan, scale, settings.hardware.threads, capacity)) for plan, scale in wanted
         ]
@@ -147,7 +189,11 @@ class RayLauncher:
             await engine.fleet.take(join, reader, writer)
 
 
-async def _until_up(engine: RayEngine) -> Original:
+def _any_version(base: BaseSpec) -> BaseSpec:
+    return replace(base, stamp="")
+
+
+async def _until_up(engine: RayEngine, patience: float) -> Original:
     """Until all its replicas serve; or some, if the cluster has no place for the others yet."""
     fleet, wanted, has_warned = engine.fleet, engine.scale.initial, False
     for tick in itertools.count(1):
@@ -165,12 +211,12 @@ async def _until_up(engine: RayEngine) -> Original:
             raise LoadError(f"can't load {fleet.name}: {why}")
         quiet = time.monotonic() - fleet.last_news
         if quiet > _ARRIVAL and not has_warned:
-            has_warned, missing = True, wanted - len(fleet.serving)
+            has_warned, missing, engine.excuse = True, wanted - len(fleet.serving), why
             text = "%s: %d of %d replicas, each with %s, have not started yet. Serve says: %s"
             log.warning(text, fleet.name, missing, wanted, fleet.recipe.placement, why)
         if quiet > _ARRIVAL and fleet.original:
             break
-        if quiet > _PATIENCE:
+        if quiet > patience:
             raise NoMemory(
                 f"no node has room for {fleet.name}, with {fleet.recipe.placement}. Add one, or see [scale]."
             )

@@ -32,6 +32,7 @@ class LocalRay:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_SERVE_ENABLE_HA_PROXY": "0",
             "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+            "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # else one that is frozen gets all its time to drain
             "RAY_AUTH_MODE": "token",  # or any user of this machine could run code as ours
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }

@@ -52,8 +52,9 @@ def check_room(demands: Collection[tuple[Placement, Scale]], capacity: Capacity)
         wanted = round(sum(getattr(placement, kind) * scale.initial for placement, scale in demands), 4)
         if wanted > present:
             raise NoMemory(
-                f"the replicas need {wanted:g} {kind[:3].upper()}s, and this machine has {present:g}. In their "
-                f"manifests, lower replicas or {kind} under [scale] (such as {kind} = 0.5), or join a cluster."
+                f"the replicas need {wanted:g} {kind[:3].upper()}s, and this machine has {present:g}. Every base "
+                f"starts with one at least. In their manifests, lower replicas or {kind} under [scale] (such as "
+                f"{kind} = 0.5), or join a cluster."
             )
 
 

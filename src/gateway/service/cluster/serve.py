@@ -60,6 +60,14 @@ class Cluster:
         cpus, gpus = ([node.get(kind, 0) for node in nodes] for kind in ("CPU", "GPU"))
         return Capacity(sum(cpus), sum(gpus), sum(map(bool, cpus)))
 
+    def has_lost_our_node(self) -> bool:
+        """Then no call is answered any more. Without its head, Ray ends this process by itself."""
+        try:
+            return any(node["NodeID"] == self.node and not node["Alive"] for node in ray.nodes())
+        except Exception:
+            log.debug("Ray doesn't list its nodes", exc_info=True)
+            return False
+
     def deployment(
         self, number: int, name: str, assignment: Assignment, placement: Placement, slots: int
     ) -> "Deployment":
@@ -93,8 +101,10 @@ class Deployment:
             app = serve.status().applications.get(self.name)
         if not app:
             return True, "its application has been deleted."
+        if any(each.status == "DOWNSCALING" for each in app.deployments.values()):  # which takes as long as a reply
+            return False, ""
         message = next((each.message for each in app.deployments.values()), "") or app.message
-        return app.status == "DEPLOY_FAILED", one_line(Exception(message.strip().rpartition("\n")[2]))
+        return app.status == "DEPLOY_FAILED", message.strip().rpartition("\n")[2]
 
     def delete(self) -> None:
         serve.delete(self.name, _blocking=False)
@@ -123,24 +133,26 @@ class Deployment:
             ray_actor_options={"num_cpus": self._placement.cpus, "num_gpus": self._placement.gpus},
             max_ongoing_requests=_MOST_REQUESTS,
             health_check_period_s=1,
+            health_check_timeout_s=10,  # three in a row make a replica unhealthy
             graceful_shutdown_timeout_s=_DRAIN_SECONDS,
             logging_config={"enable_access_log": False},
             request_router_config=RequestRouterConfig(
                 request_router_class=AffinityRouter, request_router_kwargs={"adapter_slots": self._slots}
             ),
-            **_numbers(scale),
+            **_numbers(scale, is_new=not self.exists),
         ).options(version="1", _internal=True)  # or each change would restart all its replicas
         return deployment.bind(code_digest(), self._assignment)
 
 
-def _numbers(scale: Scale) -> dict[str, Any]:
+def _numbers(scale: Scale, is_new: bool) -> dict[str, Any]:
     if not scale.max_replicas:
         return {"num_replicas": scale.initial}
     delays = {"upscale_delay_s": scale.upscale_delay, "downscale_delay_s": scale.downscale_delay}
     return {
         "autoscaling_config": {
             "min_replicas": scale.least,
-            "initial_replicas": scale.initial,  # the first tells what the model can do
+            # The first tells what the model can do. In a later change, this would retire those that the load needs.
+            "initial_replicas": scale.initial if is_new else None,
             "max_replicas": scale.max_replicas,
             "target_ongoing_requests": scale.target_requests or _TARGET_REQUESTS,
             **{name: seconds for name, seconds in delays.items() if seconds is not None},
