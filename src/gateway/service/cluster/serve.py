@@ -107,7 +107,7 @@ class Deployment:
         return app.status == "DEPLOY_FAILED", message.strip().rpartition("\n")[2]
 
     def delete(self) -> None:
-        serve.delete(self.name, _blocking=False)
+        jobs.delete(self.name)
         if self._handle:
             self._handle.shutdown()
 
