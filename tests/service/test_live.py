@@ -41,7 +41,11 @@ def directory(tmp_path_factory, versions, launch):
 def server(directory, tmp_path_factory, launch):
     temporary = tmp_path_factory.mktemp("copies")
     flags = "--dtype", "float32", "--adapter-slots", 2, *launch
-    with serving("--adapters", directory, *flags, TMPDIR=str(temporary)) as running:
+    # No copy may have to wait for Python's collector, which an idle server never runs.
+    (hooks := tmp_path_factory.mktemp("hooks")).joinpath("sitecustomize.py").write_text(
+        "import gc, sys\nif 'serve' in sys.orig_argv:\n    gc.disable()\n"
+    )
+    with serving("--adapters", directory, *flags, TMPDIR=str(temporary), PYTHONPATH=str(hooks)) as running:
         running.temporary = temporary
         yield running
         assert "Traceback" not in running.log

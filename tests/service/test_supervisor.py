@@ -127,7 +127,7 @@ async def test_the_pause_doubles_to_a_limit_and_is_forgotten_after_a_healthy_whi
         await reaches(engine, "serving")
         assert await answers(engine)  # so the poison was not sent again
     assert pauses == [0.01, 0.02, 0.04, 0.05, 0.01]
-    assert status(engine) == EngineStatus(restarts=5)
+    assert status(engine) == EngineStatus(restarts=5, sequences=1)
 
 
 @on_machine()
@@ -176,10 +176,10 @@ async def test_an_adapter_that_never_comes_is_a_hang(machine, monkeypatch):
 async def test_the_status_follows_requests_and_cancels(machine, monkeypatch):
     engine = await machine.add("a")
     ids = [send(engine, kind)[0] for kind in (RUN, RUN, WAIT)]
-    assert status(engine) == EngineStatus(waiting=3)
-    await until(lambda: status(engine) == EngineStatus(waiting=1, running=2, cache_usage=0.5))
+    assert status(engine) == EngineStatus(waiting=3, sequences=3)
+    await until(lambda: status(engine) == EngineStatus(waiting=1, running=2, cache_usage=0.5, sequences=3))
     engine.cancel(ids)
-    await until(lambda: status(engine) == EngineStatus())
+    await until(lambda: status(engine) == EngineStatus(sequences=3))
 
 
 @on_machine(idle_unload=0.05)

@@ -46,6 +46,10 @@ class _Submission:
     link: ReplicaLink | None = None
     has_begun: bool = False
 
+    def let_go(self, _: object) -> None:
+        """The task's last exception refers back to us, and the listener holds a model with its adapter's files."""
+        del self.task, self.listener
+
 
 class RayEngine:
     def __init__(self, deployment: "Deployment", fleet: Fleet, depot: Depot) -> None:
@@ -81,6 +85,7 @@ class RayEngine:
         submission = _Submission({request.id: request for request in requests}, adapter, listener, vocabulary)
         self._submissions.update(dict.fromkeys(submission.requests, submission))
         submission.task = asyncio.create_task(self._run(submission, Hint.of(requests)))
+        submission.task.add_done_callback(submission.let_go)
 
     def cancel(self, ids: Iterable[int]) -> None:
         for request_id in list(ids):
