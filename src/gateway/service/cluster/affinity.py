@@ -19,11 +19,12 @@ _LEEWAY = 1.25, 4
 _LEEWAY_WHEN_FULL = 2, 12
 
 
-class Hint(Struct, frozen=True):
+class Hint(Struct):
     sequences: int = 1
     adapter: str | None = None  # its digest
     prefixes: tuple[int, ...] = ()  # hashes of ever longer starts of the prompt
     avoid: str | None = None  # a replica that has just failed it
+    is_withdrawn: bool = False  # set by the caller, on the very object that the router has
 
     @classmethod
     def of(cls, requests: list[GenerationRequest]) -> "Hint":

@@ -240,7 +240,12 @@ class RayEngine:
                 while True:
                     if self.fleet.is_closed:
                         raise self._refusal()
-                    granted = await self.deployment.ticket(hint, number := self.new_id(), adapter)
+                    try:
+                        granted = await self.deployment.ticket(hint, number := self.new_id(), adapter)
+                    except asyncio.CancelledError:
+                        for each in self.fleet.links.values():  # Serve can miss the cancelling of a call under way
+                            each.release(number)
+                        raise
                     if granted and (link := self.fleet.links.get(granted[0].replica)) and not link.stopped:
                         break
                     await asyncio.sleep(_PAUSE)

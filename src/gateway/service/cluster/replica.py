@@ -5,6 +5,7 @@ import contextlib
 import ipaddress
 import itertools
 import os
+from collections import deque
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -56,6 +57,7 @@ class Replica:
             NodeCache(assignment.front, cache_directory()),
         )
         self._tickets: dict[int, asyncio.Event] = {}
+        self._withdrawn: deque[int] = deque(maxlen=1024)  # tickets whose calls may yet arrive
         self._holds: list[Hold] = []
         self._admitted, self._is_retired, self._checks = asyncio.Event(), False, itertools.count(1)
 
@@ -76,6 +78,8 @@ class Replica:
 
     async def __call__(self, hint: Hint, ticket: int, adapter: Bundle | None) -> AsyncIterator[Ticket]:
         """Stays open while the request runs, so that Serve scales by it, and waits for it before it retires us."""
+        if ticket in self._withdrawn:
+            return
         self._tickets[ticket] = released = asyncio.Event()
         holds: list[Hold] = []
         try:
@@ -138,6 +142,8 @@ class Replica:
                 case Release(ticket):
                     if released := self._tickets.get(ticket):
                         released.set()
+                    else:
+                        self._withdrawn.append(ticket)
                 case _ if not self._to_worker.is_closing():
                     self._to_worker.write(channel.LENGTH.pack(len(body)) + body)
 

@@ -1,12 +1,11 @@
 """`Affinity`, as Serve's request router. It runs in the front process, on a thread of Serve's."""
 
 import time
-import weakref
 from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from gateway.service.cluster.affinity import Affinity
+from gateway.service.cluster.affinity import Affinity, Hint
 
 _PATIENCE = 2  # seconds, for the best replica to answer
 
@@ -17,21 +16,21 @@ class AffinityRouter(RequestRouter):  # type: ignore[misc]
         # Serve's own counts lag behind a burst of choices, and know nothing of `n`. Ours are by request id.
         self._counted: dict[str, tuple[ReplicaID, int]] = {}
         self._loads: dict[ReplicaID, int] = {}
-        self._unsent: dict[str, weakref.ref[PendingRequest]] = {}
+        self._unsent: dict[str, Hint] = {}
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest
     ) -> list[list[RunningReplica]]:
         hint, request_id = pending_request.args[0], pending_request.metadata.internal_request_id
         # Serve says nothing of one that is cancelled between the choice and the sending.
-        for gone in [request_id, *(key for key, unsent in self._unsent.items() if unsent() is None)]:
+        for gone in [request_id, *(key for key, unsent in self._unsent.items() if unsent.is_withdrawn)]:
             self._uncount(gone)
         replicas = {replica.replica_id: replica for replica in candidate_replicas}
         self._affinity.keep_only(replicas)
         allowed = [key for key in replicas if key.unique_id != hint.avoid] or list(replicas)
         best = self._affinity.choose(hint, {key: self._loads.get(key, 0) for key in allowed})
         self._count(pending_request, best)
-        self._unsent[request_id] = weakref.ref(pending_request)
+        self._unsent[request_id] = hint
         pending_request.routing_context.should_backoff = True
         # Serve may first ask a replica for its queue, and pass it over if the answer takes a tenth of a second.
         has_waited = time.time() - pending_request.created_at > _PATIENCE

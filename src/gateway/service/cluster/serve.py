@@ -1,6 +1,7 @@
 """All that the front process asks of Ray and Serve. Whatever is no coroutine blocks."""
 
 import asyncio
+import copy
 import logging
 import threading
 from collections.abc import AsyncIterator
@@ -115,15 +116,19 @@ class Deployment:
         self, hint: Hint, number: int, adapter: Bundle | None
     ) -> tuple[Ticket, AsyncIterator[Ticket]] | None:
         """With the open call, to be kept until the ticket is released. None if the chosen replica has died."""
-        call = self._handle.remote(hint, number, adapter)
+        call = self._handle.remote(hint := copy.copy(hint), number, adapter)
+        ticket = None
         try:
-            return await anext(call), call
+            ticket = await anext(call)
+            return ticket, call
         except asyncio.CancelledError:
             call.cancel()
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
         except (ray.exceptions.RayError, serve.exceptions.RayServeException):
             log.debug("%s: no ticket", self.name, exc_info=True)
+        finally:
+            hint.is_withdrawn = ticket is None
         return None
 
     def _application(self, scale: Scale) -> Any:
