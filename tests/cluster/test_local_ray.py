@@ -55,7 +55,7 @@ def test_it_keeps_to_loopback_asks_nobody_and_ends_with_the_server(base, adapter
             proxy.accept()
 
 
-@pytest.mark.parametrize("moment", ["gcs_server", "gateway.worker"])
+@pytest.mark.parametrize("moment", ["gcs_server", "raylet/raylet", "default_worker.py", "gateway.worker"])
 def test_ctrl_c_while_it_starts_leaves_nothing(base, moment):
     def has_come():
         try:

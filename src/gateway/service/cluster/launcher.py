@@ -8,7 +8,6 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
@@ -89,8 +88,12 @@ class RayLauncher:
             os.environ.update(local.variables)
         elif address != "auto":
             await _check_reach(address)
-        self._cluster = await in_background(lambda: _join(address, local))
-        self._closing.push_async_callback(_briefly, self._cluster.close)
+        # Step by step, for a thread can't be cancelled, and would go on to join a Ray that is ending.
+        join = await in_background(_import_cluster)
+        head = await in_background(local.address) if local else address
+        joining = asyncio.create_task(in_background(lambda: join(head)))
+        self._closing.push_async_callback(_leave, joining)
+        self._cluster = await asyncio.shield(joining)
         self._closing.push_async_callback(self._switchboard.close)
         self._front = await self._switchboard.open(self._cluster.host)
 
@@ -238,15 +241,17 @@ async def _check_reach(address: str) -> None:
     writer.close()
 
 
-def _join(address: str, local: LocalRay | None) -> "Cluster":
+def _import_cluster() -> type["Cluster"]:
     try:
         from gateway.service.cluster.serve import Cluster  # only now, for Ray reads its variables as it is imported
     except ImportError as error:
         log.debug("importing Ray failed", exc_info=error)
         raise LoadError(_INSTALL) from None
-    return Cluster(local.address() if local else address)
+    return Cluster
 
 
-async def _briefly(work: Callable[[], None]) -> None:
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(in_background(work), _EXIT_SECONDS)
+async def _leave(joining: asyncio.Task["Cluster"]) -> None:
+    """Once the join has ended: Ray aborts a process whose node goes in the middle of one."""
+    with contextlib.suppress(TimeoutError, LoadError):
+        cluster = await asyncio.wait_for(joining, _EXIT_SECONDS)
+        await asyncio.wait_for(in_background(cluster.close), _EXIT_SECONDS)
