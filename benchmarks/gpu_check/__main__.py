@@ -25,7 +25,7 @@ from gateway.core.errors import LoadError, one_line
 from gateway.runtime.machine import return_freed_memory
 from tests.support.real_shapes import REAL_SHAPES
 
-LAST_START = 6.5 * 60  # seconds after which no further speed run begins
+LAST_START = 6.5 * 60  # seconds after which no further speed run begins; --tiny runs all, however slow the machine
 TINY = {"vocab_size": 400, "intermediate_size": 64, "num_hidden_layers": 3, "num_key_value_heads": 1}
 TINY |= {"hidden_size": 128, "num_attention_heads": 1}  # heads keep their size, which the RoPE factors depend on
 
@@ -66,7 +66,7 @@ def main() -> int:
         for stage, name in ((check, "correctness"), (measure, "speed")):
             for model, quantize in ((model, quantize) for model in models for quantize in (None, "nf4")):
                 label = f"{model.name}, {quantize or '16-bit'}"
-                if stage is measure and time.monotonic() - start > LAST_START:
+                if stage is measure and not given.tiny and time.monotonic() - start > LAST_START:
                     table.row(label, name, verdict="not run: out of time")
                     continue
                 try:

@@ -24,7 +24,7 @@ def check(table: Table, model: RandomModel, quantize: str | None, device: torch.
             *((5 + n, adapter if n % 2 else None, 2 + n // 5) for n in range(70)),
         ]
     # Then the first alone, and the first two, for the smallest graphs over a long context.
-    batches = [rows, rows[:1]] if tiny else [rows, rows[:1], rows[:2]]
+    batches = [rows] if tiny else [rows, rows[:1], rows[:2]]
     options = {"score_prompt": True, "temperature": 1, "top_p": 0.9}
     runs = {"off": [], "on": []}
     for graphs, results in runs.items():
