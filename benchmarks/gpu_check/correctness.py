@@ -15,9 +15,9 @@ def check(table: Table, model: RandomModel, quantize: str | None, device: torch.
     # Loading compares every kernel with the reference, and the name lists any that failed.
     table.require(engine.info.kernels == "triton", label, "each kernel against the reference", engine.info.kernels)
 
-    # The prompts, their adapters and the tokens to sample: as these end, the decodes go through every path.
-    rows = [(12, adapter, 3), (3, None, 2), (2, adapter, 2)]
-    if not tiny:
+    # The prompts, their adapters and the tokens to sample.
+    rows = [(12, adapter, 2), (3, None, 2), (2, adapter, 2)]  # no row decodes alone, which is slow in the interpreter
+    if not tiny:  # as these end, the decodes go through every path
         rows = [
             (2500, adapter, 24),
             (300, None, 20),

@@ -23,7 +23,7 @@ def three_requests(engine, adapter):
 
 @pytest.mark.parametrize(
     ("name", "dtype", "quantize", "tolerance"),
-    [("mistral", "float16", None, HALF), ("qwen3", "float16", "nf4", HALF), ("phi4", "float32", None, EXACT)],
+    [("mistral", "float16", None, HALF), ("qwen3-bias", "float16", "nf4", HALF), ("phi4", "float32", None, EXACT)],
 )
 def test_through_triton_with_and_without_graphs(zoo, name, dtype, quantize, tolerance):
     base = zoo.model(name, torch.float16)
@@ -87,9 +87,9 @@ def test_if_capture_fails_the_model_runs_without_graphs(recorded, monkeypatch, c
 
 def test_adapters_that_change_norms_biases_and_tables_through_triton(zoo, tmp_path):
     """The graphs are captured before any of them is loaded."""
-    base, kinds = zoo.model("qwen3-bias"), kinds_for("qwen3-bias")
+    base = zoo.model("qwen3-bias")  # of one layer
+    kinds = {name: kind for name, kind in kinds_for("qwen3-bias").items() if "layers_to_transform" not in kind}
     engine = LocalEngine(base, (), "triton", DEVICE, dtype="float32", quantize="nf4")
     assert engine.runner.capture()
-    few = ["biases under DoRA", "norms", "own tables", "DoRA on both tables, resized"]
-    chosen = kinds if torch.cuda.is_available() else {name: kinds[name] for name in few}
-    assert_one_batch_matches(engine, oracle.load(base, quantize="nf4"), chosen, tmp_path, length=3, new_tokens=2)
+    assert len(kinds) >= 8  # fewer rows would take the vector product, which the interpreter runs for minutes
+    assert_one_batch_matches(engine, oracle.load(base, quantize="nf4"), kinds, tmp_path, length=3, new_tokens=2)
