@@ -16,15 +16,16 @@ def check(table: Table, model: RandomModel, quantize: str | None, device: torch.
     table.require(engine.info.kernels == "triton", label, "each kernel against the reference", engine.info.kernels)
 
     # The prompts, their adapters and the tokens to sample.
-    rows = [(12, adapter, 2), (3, None, 2), (2, adapter, 2)]  # no row decodes alone, which is slow in the interpreter
-    if not tiny:  # as these end, the decodes go through every path
+    if tiny:  # no row decodes alone, which is slow in the interpreter
+        batches = [[(12, adapter, 2), (3, None, 2), (2, adapter, 2)]]
+    else:  # as these end, the decodes go through every path
         rows = [
             (2500, adapter, 24),
             (300, None, 20),
             *((5 + n, adapter if n % 2 else None, 2 + n // 5) for n in range(70)),
         ]
-    # Then the first alone, and the first two, for the smallest graphs over a long context.
-    batches = [rows] if tiny else [rows, rows[:1], rows[:2]]
+        # Then the first alone, and the first two, for the smallest graphs over a long context.
+        batches = [rows, rows[:1], rows[:2]]
     options = {"score_prompt": True, "temperature": 1, "top_p": 0.9}
     runs = {"off": [], "on": []}
     for graphs, results in runs.items():
